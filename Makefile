@@ -1,0 +1,48 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+BIN := .venv/bin
+INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt
+
+.PHONY: run test test-fast lint bench constraints
+
+run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" adds to the command
+	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
+
+test: .venv/.test  ## Every test. The first run compiles llama-cpp-python and builds small models
+	$(BIN)/pytest $(ARGS)
+
+test-fast: .venv/.dev  ## The tests that need no engine
+	$(BIN)/pytest -m "not engines" $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev .tools/peers/.done  ## The proxy's own cost, beside smg and vllm-router
+	$(BIN)/python benchmarks/overhead.py --peers .tools/peers/bin $(ARGS)
+
+constraints: | $(filter .tools/%,$(UV))  ## Pin the newest versions that pyproject.toml allows
+	"$(UV)" pip compile pyproject.toml --all-extras --universal --python-version 3.11 --upgrade --quiet \
+		--no-header --no-annotate --output-file constraints.txt
+
+.tools/bin/uv:
+	$(PYTHON) -m pip install --quiet --target .tools uv || { $(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv; }
+
+$(BIN)/python: | $(filter .tools/%,$(UV))
+	"$(UV)" venv --quiet --seed --python ">=3.11" .venv
+
+EXTRAS.run := mlx
+EXTRAS.dev := dev
+EXTRAS.test := dev,mlx,llama
+
+.venv/.run .venv/.dev .venv/.test: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[$(EXTRAS$(@F))]"
+	@touch $@
+
+.tools/peers/.done: | $(BIN)/python
+	"$(UV)" venv --quiet --clear --python $(BIN)/python .tools/peers
+	"$(UV)" pip install --quiet --python .tools/peers/bin/python smg==1.13.0 vllm-router==0.1.17
+	@touch $@

@@ -1,0 +1,1 @@
+"""Model files, engines and worker processes. Internal to Hostler; knows nothing of clients."""

@@ -1,0 +1,88 @@
+"""The adapters' common ground: what a worker can do, how to start it, and how to phrase a request for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from typing import Any, ClassVar
+
+Fields = dict[str, Any]
+"""A request's top-level fields. Token limits, `stop`, `top_k` and `seed` are decoded; the rest may be `msgspec.Raw`."""
+
+
+class Ability(StrEnum):
+    """What a request may need. Each value completes "this variant can't ..."."""
+
+    GENERATE = "generate text"
+    EMBED = "make embeddings"
+    RERANK = "rerank"
+    IMAGES = "see images"
+    TOOLS = "call tools"
+    JSON = "follow a response_format"
+    CHOICES = "give several choices"
+    LOGPROBS = "report logprobs"
+
+
+class Cause(Enum):
+    """Why a worker refused a request, where its status code doesn't tell."""
+
+    BAD_REQUEST = auto()
+    TOO_LONG = auto()
+    CROWDED = auto()  # the request would fit if it had the worker to itself
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A request for one token, one embedding or one score."""
+
+    route: str
+    fields: Fields
+
+
+_ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
+CHAT_PROBE = Probe("/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **_ONE_TOKEN})
+TEXT_PROBE = Probe("/completions", {"prompt": "Hi", **_ONE_TOKEN})
+EMBED_PROBE = Probe("/embeddings", {"input": "Hi"})
+RERANK_PROBE = Probe("/rerank", {"query": "Hi", "documents": ["Hi"]})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """Any OpenAI-compatible server. It is trusted to do whatever it is asked."""
+
+    name: ClassVar[str] = "server"
+    usage_per_choice: ClassVar[bool] = False  # a stream reports usage once for each choice, not once in all
+
+    model: str  # the name that the worker knows it by
+
+    @property
+    def abilities(self) -> frozenset[Ability]:
+        return frozenset(Ability)
+
+    def phrase(self, fields: Fields) -> Fields:
+        return {**fields, "model": self.model}
+
+    def cause(self, error: Mapping[str, Any]) -> Cause | None:
+        too_long = error.get("code") == "context_length_exceeded" or error.get("type") == "exceed_context_size_error"
+        return Cause.TOO_LONG if too_long else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program(Adapter, ABC):
+    """A server that Hostler starts."""
+
+    listens_on_socket: ClassVar[bool] = True  # else on a loopback port
+
+    args: tuple[str, ...] = ()
+
+    @abstractmethod
+    def command(self, address: str) -> list[str]:
+        """`address` is the socket's path, or the port."""
+
+    @property
+    @abstractmethod
+    def probes(self) -> Sequence[Probe]:
+        """The worker is ready once any of them gets a result."""
+
+    def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
+        return dict(inherited)

@@ -1,0 +1,39 @@
+"""llama-cpp-python, run by our own worker."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from ..models.info import Format, Task
+from .adapter import Ability
+from .engine import Engine, pip_install, worker_command
+
+_CACHE_TYPES = {4: 2, 8: 8}  # ggml's numbers for q4_0 and q8_0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaCppPython(Engine):
+    name = "llama-cpp-python"
+    format = Format.GGUF
+    tasks = frozenset({Task.CHAT, Task.EMBED})
+    chat_abilities = frozenset({Ability.JSON})
+
+    @classmethod
+    def installed(cls, env: Mapping[str, str]) -> bool:
+        return find_spec("llama_cpp") is not None
+
+    @classmethod
+    def install_line(cls) -> str:
+        return pip_install("llama-cpp-python>=0.3.38,<0.4")
+
+    @property
+    def slots(self) -> int:
+        return 1
+
+    def command(self, address: str) -> list[str]:
+        words: list[object] = ["--socket", address, "--model_path", self.info.path, "--n_ctx", self.context]
+        if self.info.task is Task.EMBED:
+            words += ["--embedding", "true", "--n_batch", self.context, "--n_ubatch", self.context]
+        if kind := _CACHE_TYPES.get(self.kv_bits or 16):
+            words += ["--type_k", kind, "--type_v", kind]
+        return [*worker_command("llama_worker"), *map(str, words), *self.args]

@@ -1,0 +1,34 @@
+"""Short model names from the names of files, folders and repos."""
+
+import re
+
+SHARD = re.compile(r"-(?P<number>\d{5})-of-(?P<total>\d{5})\.gguf$")
+
+QUANTIZATION = re.compile(
+    r"[it]?q\d(?:_(?:[01]|k|nl|xxs|xs|s|m|l|xl))*|(?:bf|fp|f)(?:8|16|32)|(?:mx|nv)fp[48]|\d(?:\.\d+)?bits?",
+    re.IGNORECASE,
+)
+# What packagers append. Only the end of a name is trimmed, so a fine-tune keeps whatever sets it apart.
+_PACKAGING = re.compile(
+    rf"(?:^|[-_. ])(?:{QUANTIZATION.pattern}|\d-bit|gguf|mlx|ud|i1|imat|imatrix|dwq|mixed(?:[-_]\d){{2}}"
+    r"|gs?(?:32|64|128)|(?<=mxfp4_)moe)$"
+)
+_LABEL = re.compile(rf"(?:^|[-_. /])({QUANTIZATION.pattern})(?=$|[-. /]|_moe)", re.IGNORECASE)
+
+
+def short_name(name: str) -> str:
+    """`mlx-community/Qwen3-8B-4bit` and `Qwen3-8B-Q4_K_M.gguf` are both `qwen3-8b`; a bare label gives ""."""
+    name = SHARD.sub("", name.rstrip("/").rpartition("/")[2]).lower()
+    while match := _PACKAGING.search(name):
+        name = name[: match.start()]
+    return re.sub(r"\s+", "-", name.strip("-_. "))
+
+
+def quantization_in(name: str) -> str | None:
+    """The last quantisation label in a file's name, in lower case."""
+    labels: list[str] = _LABEL.findall(name)
+    return labels[-1].lower() if labels else None
+
+
+def is_projector(name: str) -> bool:
+    return "mmproj" in name.lower()

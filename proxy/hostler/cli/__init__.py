@@ -1,0 +1,66 @@
+"""The `hostler` command. Each command's module is imported only when it runs, so `serve` carries no other's weight."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from hostler_backends.models.info import ModelError
+
+from ..config import Address, ConfigError
+
+
+class CommandError(Exception):
+    """Ends a command with a message that names the cause and the fix."""
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    try:
+        sys.exit(import_module(f"{__name__}.{arguments.command}").run(arguments))
+    except (CommandError, ConfigError, ModelError) as error:
+        sys.exit(f"hostler: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit's own flush fails too
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hostler", description="One OpenAI-compatible endpoint over MLX and GGUF.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *, talks: bool = False, json: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        usual = "$HOSTLER_CONFIG, else ~/.config/hostler/config.yaml"
+        sub.add_argument("--config", type=Path, metavar="FILE", help=f"default: {usual}")
+        if talks:
+            sub.add_argument("--url", help="default: the config's `listen`. A key is read from $HOSTLER_API_KEY")
+        if json:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    serve = command("serve", "serve the configured models and any SOURCEs")
+    serve.add_argument("sources", nargs="*", metavar="SOURCE", help="a GGUF file, an MLX folder, or org/name[:QUANT]")
+    serve.add_argument("--listen", type=_address, metavar="HOST:PORT", help="default: localhost:7420")
+    command("check", "validate the config, and print what would be served")
+    status = command("status", "show a running Hostler's workers", talks=True, json=True)
+    status.add_argument("--watch", action="store_true", help="keep it up to date")
+    return parser
+
+
+def _address(text: str) -> Address:
+    try:
+        return Address.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *ignored: object, **also: object) -> None:
+        from importlib.metadata import version
+
+        print(f"hostler {version('hostler')}")
+        parser.exit()

@@ -1,0 +1,47 @@
+"""`hostler check`"""
+
+from argparse import Namespace
+
+from ..config import load_settings
+from ..inventory.assembly import Assembly
+from ..inventory.downloads import missing_repo
+from ..web.listen import check_exposure
+from . import CommandError
+from .tables import console, table, text
+
+
+def run(arguments: Namespace) -> None:
+    """Starts nothing and contacts nobody."""
+    settings = load_settings(arguments.config)
+    check_exposure(settings)
+    catalog = Assembly(settings).catalog()
+    out = console()
+    keys = f"needs one of {len(settings.api_keys)} key(s)" if settings.api_keys else "needs no key"
+    out.print(f"Config: {settings.file or 'none'}\nListens on {settings.listen}, and {keys}.\n")
+    rows = [
+        (
+            model.name,
+            ":".join(variant.pins),
+            variant.adapter.name if variant.adapter else None,
+            variant.context,
+            variant.parallel,
+            None if variant.server else variant.settings.replicas,
+            f"{variant.origin} (will be downloaded)" if missing_repo(variant) else variant.origin,
+        )
+        for model in catalog.models.values()
+        for variant in model.variants
+    ]
+    columns = ("MODEL", "FORMAT", "ENGINE", "CONTEXT", "PARALLEL", "REPLICAS", "SOURCE")
+    out.print(table(columns, rows) if rows else "No models are configured.")
+    for model in catalog.models.values():
+        if model.aliases:
+            out.print(text(f"{model.name} also answers to {', '.join(model.aliases)}."))
+    for name, server in settings.servers.items():
+        out.print(text(f"The models of the server {name} ({server.url}) are served while it is up."))
+    for notice in settings.notices:
+        out.print(text(notice))
+    broken = [
+        variant for variant in catalog.variants if variant.problem and not (variant.server or missing_repo(variant))
+    ]
+    if broken:
+        raise CommandError("\n".join(f"{variant.settings.place}: {variant.problem}" for variant in broken))

@@ -1,0 +1,82 @@
+"""`hostler serve`"""
+
+import json
+import logging
+import resource
+import shlex
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import uvloop
+
+from hostler_backends.engines.adapter import Ability
+
+from ..catalog import Catalog
+from ..config import Settings, load_settings, with_sources
+from ..inventory.assembly import Assembly
+from ..inventory.downloads import download, missing_repos
+from ..web.listen import check_exposure, listen
+from ..web.server import serve
+from . import CommandError
+
+_EXAMPLES: dict[Ability, tuple[str, dict[str, object]]] = {
+    Ability.GENERATE: ("chat/completions", {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 24}),
+    Ability.EMBED: ("embeddings", {"input": "Hello"}),
+    Ability.RERANK: ("rerank", {"query": "a pet", "documents": ["a cat", "a car"]}),
+}
+
+
+def run(arguments: Namespace) -> None:
+    settings = load_settings(arguments.config)
+    settings = replace(settings, listen=arguments.listen or settings.listen)
+    check_exposure(settings)
+    sockets = listen(settings.listen)
+    settings = replace(settings, listen=replace(settings.listen, port=sockets[0].getsockname()[1]))
+    _set_up_process()
+    for notice in settings.notices:
+        logging.getLogger("hostler").warning("%s", notice)
+    _prepare(with_sources(replace(settings, models={}), arguments.sources))
+    settings = with_sources(settings, arguments.sources)
+    uvloop.run(serve(settings, sockets, partial(_greet, settings)))
+
+
+def _set_up_process() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("hostler").setLevel(logging.INFO)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS starts with 256, and a stream takes two
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 8192)), hard))
+
+
+def _prepare(sources: Settings) -> None:
+    """What was asked for on the command line must work, where a config's other models may be served without it."""
+    for repo in missing_repos(Assembly(sources).catalog()):
+        print(f"Downloading {repo}", file=sys.stderr)
+        if failure := uvloop.run(download(repo)):
+            raise CommandError(failure)
+    for variant in Assembly(sources).catalog().variants:
+        if variant.problem:
+            raise CommandError(variant.problem)
+
+
+def _greet(settings: Settings, catalog: Catalog) -> None:
+    url = f"http://{settings.listen.for_clients}/v1"
+    models = sorted((model for model in catalog.models.values() if model.usable), key=lambda model: not model.preloads)
+    names = ", ".join(model.name for model in models[:8]) + (f" and {len(models) - 8} more" if models[8:] else "")
+    print(f"Hostler is listening on {url}\nModels: {names or 'none yet. Name one: hostler serve SOURCE'}")
+    examples = (
+        (route, {"model": model.name, **fields})
+        for ability, (route, fields) in _EXAMPLES.items()
+        for model in models
+        if any(variant.adapter and ability in variant.adapter.abilities for variant in model.usable)
+    )
+    if example := next(examples, None):
+        key = ' -H "Authorization: Bearer $HOSTLER_API_KEY"' if settings.api_keys else ""
+        body = shlex.quote(json.dumps(example[1]))
+        print(
+            f"Try it:\n  curl {shlex.quote(f'{url}/{example[0]}')} -H 'Content-Type: application/json'{key} -d {body}"
+        )
+    sys.stdout.flush()

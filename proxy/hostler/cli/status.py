@@ -1,0 +1,57 @@
+"""`hostler status`"""
+
+import json
+import time
+from argparse import Namespace
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+
+from hostler_backends.models.memory import size_words
+
+from .remote import Remote
+from .tables import console, table, text
+
+
+def run(arguments: Namespace) -> None:
+    remote, out = Remote(arguments), console()
+    with Live(console=out, auto_refresh=False, redirect_stdout=False) as live:
+        while True:
+            status = remote.call("GET", "/hostler/status")
+            if arguments.json:
+                print(json.dumps(status, indent=None if arguments.watch else 2), flush=True)
+            elif arguments.watch and out.is_terminal:
+                live.update(_render(status), refresh=True)
+            else:
+                out.print(_render(status))
+            if not arguments.watch:
+                return
+            time.sleep(1)
+
+
+def _render(status: dict[str, Any]) -> RenderableType:
+    memory, workers = status["memory"], status["workers"]
+    rows = [
+        (
+            *(worker[key] for key in ("id", "model", "format", "engine", "state", "pid")),
+            f"{worker['in_flight']}/{worker['parallel'] or 'any'}",
+            worker["context"],
+            size_words(worker["memory_bytes"]) if worker["memory_bytes"] else None,
+        )
+        for worker in workers
+    ]
+    columns = ("WORKER", "MODEL", "FORMAT", "ENGINE", "STATE", "PID", "IN FLIGHT", "CONTEXT", "MEMORY")
+    lines = [
+        f"{size_words(memory['reserved_bytes'])} of {size_words(memory['budget_bytes'])} reserved; "
+        f"{status['queued']} request(s) queued."
+    ]
+    running = {worker["model"] for worker in workers}
+    if resting := [model["name"] for model in status["models"] if model["name"] not in running]:
+        lines.append(f"Not loaded: {', '.join(resting[:20])}{' ...' if resting[20:] else ''}")
+    lines += dict.fromkeys(
+        f"The server {each['name']} {each['problem']}." for each in status["servers"] if each["problem"]
+    )
+    problems = ((model["name"], variant["problem"]) for model in status["models"] for variant in model["variants"])
+    lines += [f"{name}: {problem}" for name, problem in problems if problem and problem not in lines]
+    return Group(table(columns, rows) if rows else text("No worker is running."), *map(text, lines))

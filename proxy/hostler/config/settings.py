@@ -1,0 +1,89 @@
+"""The settings. A field annotated with a reader is a config key."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from hostler_backends.engines import ENGINES
+from hostler_backends.models.info import Format
+from hostler_backends.models.source import Source
+
+from . import types
+from .document import Value
+from .types import Address, Percent
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """What a variant inherits from its model and from `defaults`."""
+
+    engine: Annotated[str | None, types.choice(ENGINES)] = None
+    context: Annotated[int | None, types.whole(16, 2**24)] = None
+    replicas: Annotated[int, types.whole(1, 64)] = 1
+    parallel: Annotated[int | None, types.whole(1, 4096)] = None
+    kv_bits: Annotated[int | None, lambda value: int(types.choice(("4", "8", "16"))(value))] = None
+    preload: Annotated[bool, types.flag] = False
+    pinned: Annotated[bool, types.flag] = False
+    idle_unload: Annotated[float, types.timeout] = 15 * 60
+    start_timeout: Annotated[float, types.timeout] = 5 * 60
+    probe_interval: Annotated[float, types.timeout] = 5
+    probe_timeout: Annotated[float, types.timeout] = 10
+    stall_timeout: Annotated[float, types.timeout] = 2 * 60
+    resume: Annotated[str, types.choice(("same_variant", "any_variant", "never"))] = "same_variant"
+    continues: Annotated[bool, types.flag] = False
+    memory: Annotated[int | None, types.size] = None
+    format: Annotated[Format | None, types.model_format] = None
+    args: Annotated[tuple[str, ...], types.words] = ()
+    env: Annotated[Mapping[str, str], types.environment] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariantSettings(Tuning):
+    source: Annotated[Source | None, types.source] = None
+    command: Annotated[tuple[str, ...] | None, types.command] = None
+    server: Annotated[str | None, Value.text] = None
+    model: Annotated[str | None, Value.text] = None
+
+    place: str = field(default="", compare=False)  # the file, line and key, for messages
+    inherited: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    aliases: Annotated[tuple[str, ...], types.list_of(Value.text)] = ()
+    prefer: Annotated[tuple[str, ...], types.preference] = ()
+
+    variants: tuple[VariantSettings, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    url: Annotated[str, types.url]
+    api_key: Annotated[str | None, types.key] = field(default=None, repr=False)
+    format: Annotated[Format | None, types.model_format] = None
+    refresh: Annotated[float, types.timeout] = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    version: Annotated[int, types.whole(1, 1000)] = FORMAT_VERSION
+    listen: Annotated[Address, types.address] = Address("localhost", 7420)  # noqa: RUF009 - frozen
+    memory: Annotated[int | Percent | None, types.budget] = None
+    swap_after: Annotated[float, types.duration] = 10
+    discover: Annotated[tuple[Path, ...] | None, types.folders] = ()
+    api_keys: Annotated[tuple[str, ...], types.list_of(types.key)] = field(default=(), repr=False)
+    open_to_network: Annotated[bool, types.flag] = False
+    allowed_hosts: Annotated[tuple[str, ...], types.list_of(Value.text)] = ()
+    allowed_origins: Annotated[tuple[str, ...], types.list_of(Value.text)] = ()
+    saved_caches: Annotated[int, types.size] = 10 * 2**30
+    max_queue: Annotated[int, types.whole(1, 100_000)] = 256
+    drain_timeout: Annotated[float, types.duration] = 30
+
+    defaults: Tuning = field(default_factory=Tuning)
+    models: Mapping[str, ModelSettings] = field(default_factory=dict)
+    servers: Mapping[str, ServerSettings] = field(default_factory=dict)
+    file: Path | None = None
+    notices: tuple[str, ...] = ()

@@ -1,0 +1,105 @@
+"""Words a worker's chunks as an OpenAI reply, under the name that the client asked for."""
+
+import time
+import uuid
+from typing import Any
+
+from msgspec.json import decode, encode
+
+from ...errors import Culprit, HostlerError
+from ...upstream.chunks import Chunk, Members
+from .merge import merge_choice
+
+Usage = dict[str, Any] | None
+
+
+def error_body(error: HostlerError) -> bytes:
+    kind = "invalid_request_error" if error.culprit is Culprit.CLIENT else "server_error"
+    message = error.message.encode(errors="replace").decode()  # a path may hold bytes that are no text
+    return encode({"error": {"message": message, "type": kind, "param": error.param, "code": error.code}})
+
+
+def error_event(error: HostlerError) -> bytes:
+    """No [DONE] follows it, so that even a client that ignores it sees no normal end."""
+    return b"data: %b\n\n" % error_body(error)
+
+
+class StreamWriter:
+    content_type = b"text/event-stream; charset=utf-8"
+
+    def __init__(self, model: str, with_usage: bool) -> None:
+        self._model, self._with_usage = model, with_usage
+        self._envelope: Members = {}
+        self._beside_usage: Members = {}
+
+    def feed(self, chunks: list[Chunk]) -> bytes:
+        events = []
+        for chunk in chunks:
+            chunk.members["model"] = self._model
+            if chunk.usage:  # workers report it in different places, and `finish` in the one that OpenAI does
+                self._beside_usage = chunk.members
+            if chunk.choices:
+                self._envelope = chunk.members
+                events.append(b"data: %b\n\n" % encode(chunk.members))
+        return b"".join(events)
+
+    def finish(self, usage: Usage) -> bytes:
+        if not (usage and self._with_usage):
+            return b"data: [DONE]\n\n"
+        members = {**self._beside_usage, **self._envelope, "choices": [], "usage": usage}
+        return b"data: %b\n\ndata: [DONE]\n\n" % encode(members)
+
+
+class WholeWriter:
+    """Adds the chunks up to the reply that the worker would have given without streaming."""
+
+    content_type = b"application/json"
+
+    def __init__(self, model: str, chat: bool) -> None:
+        self._model, self._chat = model, chat
+        self._members: Members = {}
+        self._choices: dict[int, dict[str, Any]] = {}
+
+    def feed(self, chunks: list[Chunk]) -> bytes:
+        for chunk in chunks:
+            self._members.update(chunk.members)
+            if chunk.choices:
+                for choice in decode(chunk.members["choices"]):
+                    merge_choice(self._choices.setdefault(choice.get("index") or 0, {}), choice)
+        return b""
+
+    def finish(self, usage: Usage) -> bytes:
+        reply = {
+            **self._members,
+            "object": "chat.completion" if self._chat else "text_completion",
+            "model": self._model,
+            "choices": [self._whole(index, choice) for index, choice in sorted(self._choices.items())],
+        }
+        if "id" not in reply or "created" not in reply:
+            reply = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), **reply}
+        return encode({**reply, "usage": usage} if usage else reply)
+
+    def _whole(self, index: int, choice: dict[str, Any]) -> dict[str, Any]:
+        message = {"role": "assistant", "content": "", **choice.pop("delta", {})}
+        if calls := message.get("tool_calls"):
+            message["content"] = message["content"] or None
+            for call in calls:
+                call.pop("index", None)
+        return {"logprobs": None, **({"message": message} if self._chat else {"text": ""}), **choice, "index": index}
+
+
+class DocumentWriter:
+    """For embeddings and rerank, whose reply is one chunk."""
+
+    content_type = b"application/json"
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._members: Members = {}
+
+    def feed(self, chunks: list[Chunk]) -> bytes:
+        self._members = {**chunks[0].members, "model": self._model}
+        return b""
+
+    def finish(self, usage: Usage) -> bytes:
+        return encode({**self._members, "usage": usage} if usage else self._members)

@@ -1,0 +1,159 @@
+"""Checks a request's known fields, so that every engine refuses the same things. Others pass through undecoded."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+from msgspec.json import Decoder
+
+from hostler_backends.engines.adapter import Ability, Fields
+
+from ...errors import bad_request
+from ...relay import Call
+from ..dialect import Writer
+from .media import check_parts
+from .replies import DocumentWriter, StreamWriter, WholeWriter
+
+Parsed = tuple[Call, Callable[[], Writer]]
+
+_NotEmpty = Meta(min_length=1)
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Limit = Annotated[int, Meta(ge=-1)]
+
+
+class _Message(Struct, gc=False):
+    role: Annotated[str, _NotEmpty]
+    content: str | list[dict[str, Any]] | None = None
+
+
+class _Typed(Struct):
+    type: str
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+def _decoders(**types: Any) -> dict[str, Decoder[Any]]:
+    return {name: Decoder(kind) for name, kind in types.items()}
+
+
+_COMMON = _decoders(
+    model=Annotated[str, Meta(min_length=1, max_length=1024)], messages=Annotated[list[_Message], _NotEmpty]
+)
+_GENERATION = _COMMON | _decoders(
+    stream=bool,
+    stream_options=_StreamOptions,
+    max_tokens=_Limit,
+    max_completion_tokens=_Limit,
+    temperature=Annotated[float, Meta(ge=0, le=100)],
+    top_p=_Share,
+    min_p=_Share,
+    top_k=Annotated[int, Meta(ge=-1, le=2**31 - 1)],
+    presence_penalty=_Penalty,
+    frequency_penalty=_Penalty,
+    n=Annotated[int, Meta(ge=1, le=128)],
+    seed=int,
+    stop=str | list[str],
+    logit_bias=dict[int, float],
+    response_format=_ResponseFormat,
+)
+_CHAT = _GENERATION | _decoders(tools=list[_Typed], tool_choice=str | _Typed, logprobs=bool, top_logprobs=int)
+_COMPLETION = _GENERATION | _decoders(
+    prompt=str | Annotated[list[Any], _NotEmpty] | dict[str, Any], logprobs=int | bool
+)
+_EMBEDDINGS = _COMMON | _decoders(
+    input=Annotated[str, _NotEmpty] | Annotated[list[Any], _NotEmpty], encoding_format=str, dimensions=int
+)
+_RERANK = _COMMON | _decoders(query=str, documents=Annotated[list[Any], _NotEmpty], top_n=Annotated[int, Meta(ge=1)])
+
+_FIELDS = Decoder(dict[str, Raw])
+_NULL = Raw(b"null")
+
+
+def read_chat(body: bytes) -> Parsed:
+    fields, known, needs = _read(body, _CHAT, required=("messages",))
+    if known.get("tools") and known.get("tool_choice") != "none":
+        needs.add(Ability.TOOLS)
+    return _generation("/chat/completions", fields, known, needs)
+
+
+def read_completion(body: bytes) -> Parsed:
+    fields, known, needs = _read(body, _COMPLETION, required=("prompt",))
+    prompt = known["prompt"]
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
+        fields["prompt"] = prompt[0]
+    elif isinstance(prompt, list) and not isinstance(prompt[0], int):
+        needs.add(Ability.CHOICES)
+    return _generation("/completions", fields, known, needs)
+
+
+def read_embeddings(body: bytes) -> Parsed:
+    return _document("/embeddings", Ability.EMBED, *_read(body, _EMBEDDINGS, required=("input",)))
+
+
+def read_rerank(body: bytes) -> Parsed:
+    return _document("/rerank", Ability.RERANK, *_read(body, _RERANK, required=("query", "documents")))
+
+
+def _document(route: str, ability: Ability, fields: Fields, known: Fields, needs: set[Ability]) -> Parsed:
+    return Call(route, known["model"], fields, frozenset({ability, *needs})), partial(DocumentWriter, known["model"])
+
+
+def _generation(route: str, fields: Fields, known: Fields, needs: set[Ability]) -> Parsed:
+    for name in ("max_tokens", "max_completion_tokens"):
+        if known.get(name) == 0:
+            raise bad_request(f"`{name}` must be at least 1. Leave it out for no limit.", name)
+        if known.get(name) == -1:  # llama.cpp's and LM Studio's word for no limit
+            del fields[name]
+        elif name in known:
+            fields[name] = known[name]
+    fields.update((name, known[name]) for name in ("stop", "top_k", "seed") if name in known)
+    needs.add(Ability.GENERATE)
+    if known.get("n", 1) > 1:
+        needs.add(Ability.CHOICES)
+    if known.get("logprobs"):
+        needs.add(Ability.LOGPROBS)
+    if "response_format" in known and known["response_format"].type != "text":
+        needs.add(Ability.JSON)
+    call = Call(route, known["model"], fields, frozenset(needs))
+    if known.get("stream"):
+        with_usage = "stream_options" in known and bool(known["stream_options"].include_usage)
+        return call, partial(StreamWriter, call.model, with_usage)
+    return call, partial(WholeWriter, call.model, route == "/chat/completions")
+
+
+def _read(
+    body: bytes, decoders: Mapping[str, Decoder[Any]], required: tuple[str, ...]
+) -> tuple[Fields, Fields, set[Ability]]:
+    """The fields to send on, the known ones' values, and what the messages need."""
+    try:
+        if not body.isascii():
+            body.decode()  # an undecoded field would carry bad UTF-8 to the worker
+        fields: Fields = _FIELDS.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise bad_request(f"The body must be a JSON object in UTF-8: {error}.") from None
+    known = {}
+    for name in fields.keys() & decoders.keys():
+        try:
+            if fields[name] == _NULL:
+                del fields[name]
+            else:
+                known[name] = decoders[name].decode(fields[name])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise bad_request(f"`{name}` is not valid: {str(error).replace('`$', f'`{name}')}.", name) from None
+    for name in ("model", *required):
+        if name not in known:
+            raise bad_request(f"`{name}` is required.", name)
+    needs: set[Ability] = set()
+    for message in known.get("messages", ()):
+        if type(message.content) is list:
+            needs |= check_parts(message.content)
+    return fields, known, needs

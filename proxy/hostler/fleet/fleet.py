@@ -1,0 +1,312 @@
+"""The one owner of the workers' state. Each event changes it, and then has the scheduler's plan carried out."""
+
+import asyncio
+import logging
+import math
+import time
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count
+from typing import Protocol
+
+from hostler_backends.engines.adapter import Program
+from hostler_backends.process import LogTail
+
+from ..errors import Culprit, HostlerError, unavailable
+from ..upstream.client import Client
+from ..upstream.exchange import Upstream
+from ..variants import Variant
+from .keeper import Keeper
+from .scheduler import Grant, Reject, Snapshot, Start, Stop, Wake, plan
+from .states import Pool, State, Ticket, Waiter, Worker
+
+log = logging.getLogger("hostler")
+
+STRIKES = 3  # failed requests in a row that take a worker out of rotation
+_STABLE_SECONDS = 60  # a worker that lasted this long has its variant's failures forgotten
+_MAX_RESTARTS = 6  # after these, only a request starts a variant again, unless it is pinned
+_SERVING = (State.READY, State.FAILING)
+
+
+def backoff(failures: int) -> float:
+    """Nothing after the first failure, then 1 s, doubling up to 30 s."""
+    return min(2.0 ** min(failures - 2, 5), 30) if failures > 1 else 0
+
+
+class Observer(Protocol):
+    def worker_started(self, worker: Worker) -> None: ...
+    def worker_loaded(self, worker: Worker, seconds: float) -> None: ...
+    def worker_lost(self, worker: Worker) -> None: ...
+
+
+class Fleet:
+    def __init__(self, observer: Observer, budget_bytes: int, max_queue: int) -> None:
+        self.budget_bytes = budget_bytes
+        self.workers: dict[str, Worker] = {}
+        self.waiters: list[Waiter] = []
+        self._observer, self._max_queue = observer, max_queue
+        self._pools: dict[Variant, Pool] = {}
+        self._active: dict[Pool, None] = {}  # an ordered set, so that a plan's cost doesn't grow with the catalog
+        self._outcomes: dict[Waiter, asyncio.Future[Worker]] = {}
+        self._keepers: dict[Worker, Keeper] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._wake_at = math.inf
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(worker.variant.memory_bytes for worker in self._keepers)
+
+    def lease(self, ticket: Ticket) -> "Lease":
+        return Lease(self, ticket)
+
+    def sync(self, variants: Iterable[Variant]) -> None:
+        """Adopts a catalog. Unchanged variants keep their workers; the others' workers drain."""
+        old: defaultdict[str, list[Pool]] = defaultdict(list)
+        for pool in self._pools.values():
+            old[pool.variant.model].append(pool)
+        self._pools = {}
+        for variant in variants:
+            if variant.adapter:
+                kept = next((pool for pool in old[variant.model] if pool.variant.runs_like(variant)), None)
+                if kept:
+                    old[variant.model].remove(kept)
+                    kept.variant = variant
+                self._pools[variant] = kept or self._new_pool(variant)
+        for pools in old.values():
+            for pool in pools:
+                self._retire(pool)
+        for pool in self._pools.values():
+            self._follow_server(pool)
+        self._replan()
+
+    async def close(self) -> None:
+        """Stops every worker, busy or not."""
+        self.sync([])
+        for worker in list(self._keepers):
+            self._stop(worker)
+        await asyncio.gather(*(keeper.task for keeper in self._keepers.values()), return_exceptions=True)
+
+    # Leases
+
+    async def acquire(self, ticket: Ticket) -> Worker:
+        waiter = Waiter(ticket, tuple(self._pools[variant] for variant in ticket.variants if variant in self._pools))
+        if not waiter.pools:
+            raise unavailable("shutting_down", "Hostler is shutting down.")
+        self._outcomes[waiter] = asyncio.get_running_loop().create_future()
+        outcome = self._outcomes[waiter]
+        insort(self.waiters, waiter, key=lambda each: each.ticket.arrived)
+        self._replan()
+        if not outcome.done() and not ticket.tried:
+            self._bound_queue(waiter)
+        try:
+            return outcome.result() if outcome.done() else await asyncio.shield(outcome)
+        except asyncio.CancelledError:
+            if not outcome.done():
+                self._dequeue(waiter)
+                self._replan()
+            elif outcome.exception() is None:  # granted in the same instant
+                self.release(outcome.result(), None)
+            raise
+
+    def release(self, worker: Worker, succeeded: bool | None) -> None:
+        """`succeeded` is None when the request says nothing about the worker."""
+        worker.in_flight -= 1
+        worker.exclusive = False
+        worker.last_used = now = time.monotonic()
+        if succeeded:
+            worker.strikes = 0
+        elif succeeded is False:
+            worker.strikes += 1
+            worker.trial_at = now + backoff(worker.strikes - STRIKES + 2)
+        if worker.state in _SERVING:
+            if succeeded is False and worker.pool.managed:
+                self._check(worker)
+            else:
+                self._serve(worker)
+        self._replan()
+
+    def _bound_queue(self, waiter: Waiter) -> None:
+        model = waiter.pools[0].variant.model
+        if sum(other.pools[0].variant.model == model for other in self.waiters) > self._max_queue:
+            message = f"{self._max_queue} requests are waiting for {model}. Try again, or raise `max_queue`."
+            self._dequeue(waiter).set_exception(HostlerError(429, "queue_full", message, Culprit.NOBODY, retry_after=1))
+
+    def _dequeue(self, waiter: Waiter) -> asyncio.Future[Worker]:
+        self.waiters.remove(waiter)
+        return self._outcomes.pop(waiter)
+
+    # The keepers' reports
+
+    def spawned(self, worker: Worker, pid: int, upstream: Upstream) -> None:
+        worker.pid, worker.upstream = pid, upstream
+
+    def became_ready(self, worker: Worker) -> None:
+        if worker.state is State.STARTING:
+            now, pool = time.monotonic(), worker.pool
+            log.info("%s is ready after %.1f s", worker.id, now - worker.last_used)
+            self._observer.worker_loaded(worker, now - worker.last_used)
+            worker.become(State.READY)
+            worker.ready_at = worker.last_used = now
+            pool.start_error = None
+            pool.wanted = max(pool.wanted, sum(other.ready_at is not None for other in pool.workers))
+            self._replan()
+
+    def doubted(self, worker: Worker) -> None:
+        if worker.state in _SERVING:
+            self._check(worker)
+            self._replan()
+
+    def checked(self, worker: Worker, sound: bool) -> None:
+        if worker.state is State.CHECKING:
+            if sound:
+                self._serve(worker)
+            else:
+                worker.faulty = True
+                worker.become(State.DRAINING)
+            self._replan()
+
+    def ending(self, worker: Worker) -> None:
+        worker.become(State.STOPPING)
+
+    def ended(self, worker: Worker, fault: str | None, output: LogTail) -> None:
+        del self._keepers[worker]
+        self._remove(worker)
+        if fault:
+            self._record_failure(worker, fault, output)
+        else:
+            log.info("%s has stopped", worker.id)
+        if not worker.pool.workers and not worker.pool.wanted:
+            self._active.pop(worker.pool, None)
+        self._replan()
+
+    def _record_failure(self, worker: Worker, fault: str, output: LogTail) -> None:
+        pool, now = worker.pool, time.monotonic()
+        stable = worker.ready_at is not None and now - worker.ready_at > _STABLE_SECONDS
+        pool.failures = 1 if stable else pool.failures + 1
+        pool.failed_at = now
+        pool.start_at = now + backoff(pool.failures + (worker.ready_at is None))
+        if pool.failures > _MAX_RESTARTS and not pool.variant.settings.pinned:
+            pool.wanted = min(pool.wanted, len(pool.workers))
+        self._observer.worker_lost(worker)
+        if worker.ready_at is None:  # only now is its output sure to hold no prompt
+            lines = "".join(f"\n  {line}" for line in output.last(12))
+            message = f"{worker.id} can't start: it {fault}.{' Its last output:' if lines else ''}{lines}"
+            pool.start_error = unavailable("worker_start_failed", message, math.ceil(pool.start_at - now))
+            log.error("%s", message)
+        else:
+            log.warning("%s %s", worker.id, fault)
+
+    # Carrying plans out. Nothing here awaits.
+
+    def _replan(self) -> None:
+        now = time.monotonic()
+        for action in plan(Snapshot(self.waiters, self._active), now):
+            match action:
+                case Grant(waiter, worker):
+                    worker.in_flight += 1
+                    worker.exclusive, worker.last_used = waiter.ticket.alone, now
+                    self._dequeue(waiter).set_result(worker)
+                case Reject(waiter, error):
+                    self._dequeue(waiter).set_exception(replace(error))
+                case Start(pool):
+                    self._start(pool)
+                case Stop(worker):
+                    self._stop(worker)
+                case Wake(at) if at < self._wake_at:
+                    if self._timer:
+                        self._timer.cancel()
+                    self._timer, self._wake_at = asyncio.get_running_loop().call_later(at - now + 0.001, self._wake), at
+
+    def _wake(self) -> None:
+        self._timer, self._wake_at = None, math.inf
+        self._replan()
+
+    def _start(self, pool: Pool) -> None:
+        program = pool.variant.adapter
+        assert isinstance(program, Program)
+        worker = self._add(pool, State.STARTING)
+        log.info("%s is starting: %s on %s", worker.id, pool.variant.origin, program.name)
+        self._active[pool] = None
+        self._keepers[worker] = Keeper(worker, program, self)
+        self._observer.worker_started(worker)
+
+    def _stop(self, worker: Worker) -> None:
+        if worker.state is not State.STOPPING:
+            worker.become(State.STOPPING)
+            if not worker.faulty:
+                worker.pool.wanted = max(worker.pool.wanted - 1, 0)
+            self._keepers[worker].stop()
+
+    def _check(self, worker: Worker) -> None:
+        worker.become(State.CHECKING)
+        self._keepers[worker].check()
+
+    def _serve(self, worker: Worker) -> None:
+        state = State.READY if worker.strikes < STRIKES else State.FAILING
+        if state is State.FAILING and worker.strikes == STRIKES and worker.state is not state:
+            log.warning("%s failed %d requests in a row, and is out of rotation until a trial", worker.id, STRIKES)
+        worker.become(state)
+
+    # Pools
+
+    def _new_pool(self, variant: Variant) -> Pool:
+        pool = Pool(variant)
+        if pool.managed and variant.settings.preload:
+            pool.wanted = variant.settings.replicas
+            self._active[pool] = None
+        return pool
+
+    def _follow_server(self, pool: Pool) -> None:
+        variant = pool.variant
+        if not (variant.server and variant.adapter):
+            return
+        if not pool.workers:
+            worker = self._add(pool, State.DOWN)
+            client = Client(variant.server.base_url, api_key=variant.server.settings.api_key)
+            worker.upstream = Upstream(worker.id, client, variant.adapter)
+        worker = pool.workers[0]
+        if variant.problem or worker.state is State.DOWN:
+            worker.strikes = 0
+            worker.become(State.DOWN if variant.problem else State.READY)
+
+    def _retire(self, pool: Pool) -> None:
+        pool.retired, pool.wanted = True, 0
+        if not pool.workers:
+            self._active.pop(pool, None)
+        for worker in list(pool.workers):
+            if not pool.managed:
+                worker.upstream.client.close()
+                self._remove(worker)
+            elif worker.state is not State.STOPPING:
+                worker.become(State.DRAINING)
+
+    def _add(self, pool: Pool, state: State) -> Worker:
+        """Ids are reused, so that they make a small set of metric labels."""
+        label = pool.variant.label
+        names = (f"{label}-{number}" if number or pool.managed else label for number in count())
+        worker = Worker(next(name for name in names if name not in self.workers), pool, state, time.monotonic())
+        pool.workers.append(worker)
+        self.workers[worker.id] = worker
+        return worker
+
+    def _remove(self, worker: Worker) -> None:
+        worker.become(State.GONE)
+        worker.pool.workers.remove(worker)
+        del self.workers[worker.id]
+
+
+class Lease:
+    """A slot on a worker. It is released exactly once, and the way that the block ends is the worker's verdict."""
+
+    def __init__(self, fleet: Fleet, ticket: Ticket) -> None:
+        self._fleet, self._ticket = fleet, ticket
+
+    async def __aenter__(self) -> Worker:
+        self._worker = await self._fleet.acquire(self._ticket)
+        return self._worker
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        at_fault = isinstance(error, HostlerError) and error.culprit is Culprit.WORKER
+        self._fleet.release(self._worker, True if error is None else False if at_fault else None)

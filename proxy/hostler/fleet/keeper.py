@@ -1,0 +1,134 @@
+"""Sees one worker process from spawn to exit, and reports to the fleet. It changes no state itself."""
+
+import asyncio
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from hostler_backends.engines.adapter import Probe, Program
+from hostler_backends.process import LogTail, Process
+
+from ..errors import Culprit, HostlerError
+from ..upstream.client import Client
+from ..upstream.exchange import Upstream
+from ..variants import environment
+from . import health
+from .states import State, Worker
+
+_GRACE_SECONDS = 5
+_MAX_SOCKET_PATH = 103  # macOS's limit
+
+
+class Reports(Protocol):
+    def spawned(self, worker: Worker, pid: int, upstream: Upstream) -> None: ...
+    def became_ready(self, worker: Worker) -> None: ...
+    def doubted(self, worker: Worker) -> None: ...
+    def checked(self, worker: Worker, sound: bool) -> None: ...
+    def ending(self, worker: Worker) -> None: ...
+    def ended(self, worker: Worker, fault: str | None, log: LogTail) -> None: ...
+
+
+class Keeper:
+    def __init__(self, worker: Worker, program: Program, fleet: Reports) -> None:
+        self._worker, self._program, self._fleet = worker, program, fleet
+        self._log = LogTail()
+        self._stop = asyncio.Event()
+        self._doubt = asyncio.Event()
+        self.task = asyncio.create_task(self._run())
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def check(self) -> None:
+        self._doubt.set()
+
+    async def _run(self) -> None:
+        fault: str | None = "hit a bug in Hostler"
+        try:
+            with _address(self._program) as (address, client):
+                fault = await self._live(address, Upstream(self._worker.id, client, self._program))
+        except (OSError, ValueError) as error:
+            fault = f"could not be run ({error})"
+        finally:
+            self._fleet.ended(self._worker, fault, self._log)
+
+    async def _live(self, address: str, upstream: Upstream) -> str | None:
+        """Returns what went wrong, or None after a stop that was asked for."""
+        env = self._program.environment(environment(self._worker.variant.settings), address)
+        process = await Process.start(self._program.command(address), env, self._log)
+        self._fleet.spawned(self._worker, process.pid, upstream)
+        watch = asyncio.create_task(self._watch(upstream))
+        tasks = [watch, asyncio.create_task(process.exited.wait()), asyncio.create_task(self._stop.wait())]
+        gently = False
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if self._stop.is_set():
+                gently = not self._worker.faulty
+                return None if gently else "stopped producing tokens"
+            return process.ending if process.exited.is_set() else watch.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._fleet.ending(self._worker)
+            upstream.client.close()
+            await process.stop(_GRACE_SECONDS if gently else 0)
+
+    async def _watch(self, upstream: Upstream) -> str:
+        """Returns only if the worker never gets ready."""
+        worker, settings, began = self._worker, self._worker.variant.settings, time.monotonic()
+        try:
+            probe = await asyncio.wait_for(health.first_result(upstream, self._program.probes), settings.start_timeout)
+        except TimeoutError:
+            return f"produced no token within its `start_timeout` of {settings.start_timeout:g} s"
+        except HostlerError as error:
+            return f"runs but produces no token ({error})"
+        patience = max(settings.probe_timeout, time.monotonic() - began)  # its weights may have been paged out
+        self._fleet.became_ready(worker)
+        while True:
+            try:
+                await asyncio.wait_for(self._doubt.wait(), settings.probe_interval)
+            except TimeoutError:
+                await self._probe_if_idle(upstream)
+            self._doubt.clear()
+            if worker.state is State.CHECKING:
+                self._fleet.checked(worker, await self._sound(upstream, probe, patience))
+
+    async def _probe_if_idle(self, upstream: Upstream) -> None:
+        worker, last_used = self._worker, self._worker.last_used
+        if worker.in_flight or await health.answers(upstream, worker.variant.settings.probe_timeout):
+            return
+        if worker.last_used == last_used:  # else a request came meanwhile, and may be why the answer was slow
+            self._fleet.doubted(worker)
+
+    async def _sound(self, upstream: Upstream, probe: Probe, patience: float) -> bool:
+        """A worker with requests in flight is excused for being slow or full."""
+        busy = self._worker.in_flight > 0
+        try:
+            await asyncio.wait_for(health.produce(upstream, probe), patience)
+        except TimeoutError:
+            return busy
+        except HostlerError as error:
+            return busy and error.culprit is Culprit.NOBODY
+        return True
+
+
+@contextmanager
+def _address(program: Program) -> Iterator[tuple[str, Client]]:
+    if not program.listens_on_socket:
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        yield str(port), Client(f"http://127.0.0.1:{port}/v1")
+        return
+    short_enough = len(tempfile.gettempdir().encode()) + len("/hostler-12345678/worker.sock") <= _MAX_SOCKET_PATH
+    folder = Path(tempfile.mkdtemp(prefix="hostler-", dir=None if short_enough else "/tmp"))  # mode 0700
+    try:
+        path = str(folder / "worker.sock")
+        yield path, Client("http://localhost/v1", socket=path)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,179 @@
+"""The one decision function. It does no I/O and changes nothing; the fleet runs it after every event."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from ..errors import Culprit, HostlerError, Retry
+from .states import Pool, State, Waiter, Worker
+
+NO_WORKER = "no_worker"
+
+
+@dataclass(slots=True)
+class Snapshot:
+    waiters: Sequence[Waiter]  # in order of arrival
+    pools: Iterable[Pool]  # those that have a process, or want one
+
+
+@dataclass(slots=True)
+class Grant:
+    waiter: Waiter
+    worker: Worker
+
+
+@dataclass(slots=True)
+class Reject:
+    waiter: Waiter
+    error: HostlerError
+
+
+@dataclass(slots=True)
+class Start:
+    pool: Pool
+
+
+@dataclass(slots=True)
+class Stop:
+    worker: Worker
+
+
+@dataclass(slots=True)
+class Wake:
+    at: float
+
+
+Action = Grant | Reject | Start | Stop | Wake
+
+_RUNNING, _STARTING, _COLD, _BACKING_OFF = range(4)
+_SOON_READY = (State.STARTING, State.CHECKING)
+_MAY_LEAVE = (State.CHECKING, State.DRAINING, State.STOPPING)
+
+
+def plan(snapshot: Snapshot, now: float) -> list[Action]:
+    planner = _Planner(now)
+    for waiter in snapshot.waiters:
+        planner.place(waiter)
+    for pool in snapshot.pools:
+        planner.tend(pool)
+    return planner.actions if planner.wake_at == math.inf else [*planner.actions, Wake(planner.wake_at)]
+
+
+class _Planner:
+    """Keeps count of what the plan has given away so far."""
+
+    def __init__(self, now: float) -> None:
+        self.now = now
+        self.actions: list[Action] = []
+        self.wake_at = math.inf
+        self._granted: dict[Worker, int] = {}
+        self._held: set[Worker] = set()  # for a request that needs one to itself
+        self._started: dict[Pool, int] = {}
+        self._promised: dict[Pool, int] = {}  # slots on workers that are not ready yet
+        self._full: set[tuple[Pool, ...]] = set()
+
+    def place(self, waiter: Waiter) -> None:
+        if waiter.pools in self._full and not waiter.ticket.tried:
+            return None
+        ranked = [(self._standing(pool, waiter), pool.variant.rank, pool) for pool in waiter.pools]
+        ranked = sorted((entry for entry in ranked if entry[0] is not None), key=lambda entry: entry[:2])
+        if not ranked:
+            return self._last_resort(waiter)
+        for position, ((standing, _), entries) in enumerate(groupby(ranked, key=lambda entry: entry[:2])):
+            pools = [pool for _, _, pool in entries]
+            if self._grant(waiter, [worker for pool in pools for worker in pool.workers if self._in_rotation(worker)]):
+                return None
+            # A full variant spills onto what is there already, but never loads the model a second way.
+            if (position == 0 or standing in (_RUNNING, _STARTING)) and any(map(self._promise, pools)):
+                return None
+        if not waiter.ticket.tried:
+            self._full.add(waiter.pools)
+        return None
+
+    def tend(self, pool: Pool) -> None:
+        settings = pool.variant.settings
+        for worker in pool.workers:
+            if self._load(worker):
+                continue
+            may_idle_out = worker.state in (State.READY, State.FAILING) and not settings.pinned
+            if worker.state is State.DRAINING or (may_idle_out and self._due(worker.last_used + settings.idle_unload)):
+                self.actions.append(Stop(worker))
+        while self._size(pool) < pool.wanted and self._start(pool):
+            pass
+
+    def _standing(self, pool: Pool, waiter: Waiter) -> int | None:
+        """How soon a pool could serve this waiter; None for not at all."""
+        if pool.retired:
+            return None
+        untried = [worker for worker in pool.workers if worker not in waiter.ticket.tried]
+        if any(worker.state is State.CHECKING or self._in_rotation(worker) for worker in untried):
+            return _RUNNING if pool.managed else _COLD  # an attached server gets no bonus for being up
+        if pool in self._started or any(worker.state is State.STARTING for worker in untried):
+            return _STARTING
+        # A start that failed while this request waited is not tried again for it.
+        wont_start = pool.start_error and (self.now < pool.start_at or pool.failed_at >= waiter.ticket.arrived)
+        staying = sum(worker.state not in _MAY_LEAVE for worker in pool.workers)
+        if not pool.managed or wont_start or staying >= pool.variant.settings.replicas:
+            return None
+        return _COLD if self.now >= pool.start_at else _BACKING_OFF
+
+    def _in_rotation(self, worker: Worker) -> bool:
+        on_trial = worker.state is State.FAILING and self.now >= worker.trial_at and not self._load(worker)
+        return worker.state is State.READY or on_trial
+
+    def _last_resort(self, waiter: Waiter) -> None:
+        """A failing worker is better than none: the requests that it failed may have been at fault."""
+        pools = [pool for pool in waiter.pools if not pool.retired]
+        failing = [
+            w for pool in pools for w in pool.workers if w.state is State.FAILING and w not in waiter.ticket.tried
+        ]
+        if failing:
+            self._grant(waiter, failing)
+            return
+        error = next((pool.start_error for pool in pools if pool.start_error), None)
+        message = f"{waiter.pools[0].variant.model} has no worker left to try."
+        nobody = HostlerError(503, NO_WORKER, message, Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1)
+        self.actions.append(Reject(waiter, error or nobody))
+
+    def _grant(self, waiter: Waiter, workers: list[Worker]) -> bool:
+        ticket = waiter.ticket
+        workers = [w for w in workers if w not in ticket.tried and w not in self._held and not w.exclusive]
+        roomy = [w for w in workers if self._load(w) < (1 if ticket.alone else w.variant.parallel or math.inf)]
+        best = min(roomy or workers, key=lambda worker: (self._load(worker), worker.last_used), default=None)
+        if best and ticket.alone:
+            self._held.add(best)  # later requests must not keep it from emptying
+        if not (best and roomy):
+            return False
+        self._granted[best] = self._granted.get(best, 0) + 1
+        self.actions.append(Grant(waiter, best))
+        return True
+
+    def _promise(self, pool: Pool) -> bool:
+        """Reserves a slot on a worker that will soon be ready, and starts one if need be."""
+        parallel = pool.variant.parallel or 0
+        coming = sum(parallel - worker.in_flight for worker in pool.workers if worker.state in _SOON_READY)
+        promised = self._promised.get(pool, 0)
+        if promised >= coming + parallel * self._started.get(pool, 0) and not self._start(pool):
+            return False
+        self._promised[pool] = promised + 1
+        return True
+
+    def _start(self, pool: Pool) -> bool:
+        if not pool.managed or self._size(pool) >= pool.variant.settings.replicas or not self._due(pool.start_at):
+            return False
+        self._started[pool] = self._started.get(pool, 0) + 1
+        self.actions.append(Start(pool))
+        return True
+
+    def _size(self, pool: Pool) -> int:
+        return len(pool.workers) + self._started.get(pool, 0)
+
+    def _load(self, worker: Worker) -> int:
+        return worker.in_flight + self._granted.get(worker, 0)
+
+    def _due(self, moment: float) -> bool:
+        """Whether the moment has come. If not, the plan asks to be made again then."""
+        if moment > self.now:
+            self.wake_at = min(self.wake_at, moment)
+        return moment <= self.now

@@ -1,0 +1,95 @@
+"""Measures one request, and records it once at its end."""
+
+import logging
+import time
+from typing import Any
+
+from ..errors import HostlerError
+from ..fleet import Worker
+from ..metrics import Metrics
+from ..upstream.chunks import Chunk, token_count
+
+log = logging.getLogger("hostler")
+
+
+class Meter:
+    def __init__(self, metrics: Metrics, api: str, request_id: str) -> None:
+        self.request_id = request_id
+        self.arrived = time.monotonic()
+        self.model = ""  # the resolved name, once there is one
+        self.worker: Worker | None = None
+        self._metrics, self._api = metrics, api
+        self._queued = 0.0
+        self._reset()
+
+    def _reset(self) -> None:
+        self.usage: dict[str, Any] | None = None
+        self._outputs = 0
+        self._first = self._last = self._finished = 0.0
+
+    def leased(self, worker: Worker, waited: float) -> None:
+        if self.worker:
+            self._metrics.retries.labels(self.model, self.worker.variant.format).inc()
+        self.worker = worker
+        self._queued += waited
+        self._reset()
+
+    def observe(self, chunks: list[Chunk]) -> None:
+        now = time.monotonic()
+        for chunk in chunks:
+            if chunk.has_output:
+                self._outputs += 1
+                self._first, self._last = self._first or now, now
+            if chunk.choices:
+                self._finished = now
+            if chunk.usage:
+                self._add_usage(chunk.usage)
+
+    def _add_usage(self, usage: dict[str, Any]) -> None:
+        if self.usage and self.worker and self.worker.upstream.adapter.usage_per_choice:
+            generated = token_count(self.usage, "completion_tokens") + token_count(usage, "completion_tokens")
+            total = token_count(self.usage, "prompt_tokens") + generated
+            usage = {**self.usage, "completion_tokens": generated, "total_tokens": total}
+        self.usage = usage
+
+    def record(self, error: HostlerError | None, client_left: bool = False) -> None:
+        outcome = "cancelled" if client_left else error.culprit if error else "ok"
+        labels = (self.model, self.worker.variant.format if self.worker else "")
+        duration = time.monotonic() - self.arrived
+        self._metrics.requests.labels(*labels, self._api, outcome).inc()
+        line = f"request id={self.request_id} model={_word(self.model)}"
+        if self.worker:
+            self._metrics.duration.labels(*labels).observe(duration)
+            self._metrics.queue.labels(*labels).observe(self._queued)
+            line += f" worker={_word(self.worker.id)}{self._record_tokens(labels)}{self._record_speed(labels)}"
+        # An error's message may quote the prompt, so only its status and code go here.
+        failure = f" status={error.status} error={_word(error.code[:40])}" if error else ""
+        log.info("%s time=%.3fs outcome=%s%s", line, duration, outcome, failure)
+
+    def _record_tokens(self, labels: tuple[str, str]) -> str:
+        if self.usage is None:
+            return ""
+        prompt, generated = token_count(self.usage, "prompt_tokens"), token_count(self.usage, "completion_tokens")
+        cached = token_count(self.usage.get("prompt_tokens_details"), "cached_tokens")
+        self._metrics.prompt_tokens.labels(*labels).inc(prompt)
+        self._metrics.cached_tokens.labels(*labels).inc(cached)
+        self._metrics.generation_tokens.labels(*labels).inc(generated)
+        return f" prompt_tokens={prompt} cached_tokens={cached} output_tokens={generated}"
+
+    def _record_speed(self, labels: tuple[str, str]) -> str:
+        if not self._outputs:
+            return ""
+        self._metrics.time_to_first_token.labels(*labels).observe(self._first - self.arrived)
+        words = f" ttft={self._first - self.arrived:.3f}s"
+        tokens = token_count(self.usage, "completion_tokens") or self._outputs
+        # A token that showed no text, such as the end-of-reply one, came with the finish reason.
+        seconds = (self._finished if tokens > self._outputs else self._last) - self._first
+        if tokens > 1 and seconds > 0:
+            self._metrics.tokens_per_second.labels(*labels).observe((tokens - 1) / seconds)
+            words += f" tokens/s={(tokens - 1) / seconds:.1f}"
+        return words
+
+
+def _word(text: str) -> str:
+    """Quotes a name that could pass for another field or another line."""
+    return text if text.isprintable() and text and " " not in text else repr(text)

@@ -1,0 +1,41 @@
+"""The catalog and the fleet as JSON, for the routes and the commands."""
+
+from typing import Any
+
+from .catalog import Model
+from .fleet import Worker
+from .variants import Variant
+
+
+def model_status(model: Model) -> dict[str, Any]:
+    return {"name": model.name, "aliases": model.aliases, "variants": [_variant(each) for each in model.variants]}
+
+
+def _variant(variant: Variant) -> dict[str, Any]:
+    return {
+        "format": variant.format,
+        "quantization": variant.info.quantization if variant.info else None,
+        "engine": variant.adapter.name if variant.adapter else None,
+        "source": variant.origin,
+        "context": variant.context,
+        "parallel": variant.parallel,
+        "replicas": 1 if variant.server else variant.settings.replicas,
+        "memory_bytes": variant.memory_bytes,
+        "problem": variant.problem,
+    }
+
+
+def worker_status(worker: Worker) -> dict[str, Any]:
+    variant = worker.variant
+    return {
+        "id": worker.id,
+        "model": variant.model,
+        "format": variant.format,
+        "engine": variant.adapter.name if variant.adapter else None,
+        "state": worker.state,
+        "pid": worker.pid,
+        "in_flight": worker.in_flight,
+        "parallel": variant.parallel,
+        "context": variant.context,
+        "memory_bytes": variant.memory_bytes,
+    }

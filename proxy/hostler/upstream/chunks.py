@@ -1,0 +1,77 @@
+"""The pieces of a worker's reply, decoded only as far as the proxy needs."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+Members = dict[str, Any]
+"""A JSON object whose values are mostly still `Raw`."""
+
+
+class Delta(msgspec.Struct, gc=False):
+    content: Any = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    tool_calls: Any = None
+    function_call: Any = None
+    refusal: Any = None
+
+
+class Choice(msgspec.Struct, gc=False):
+    index: int | None = 0
+    delta: Delta | None = None
+    text: Any = None
+    finish_reason: Any = None
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.text) or (self.delta is not None and any(msgspec.structs.astuple(self.delta)))
+
+
+class Chunk(msgspec.Struct, gc=False):
+    """One event of a stream, or a whole embeddings or rerank reply."""
+
+    members: Members  # without `usage`
+    choices: list[Choice]
+    usage: dict[str, Any] | None
+    has_output: bool
+
+
+_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
+_CHOICES = msgspec.json.Decoder(list[Choice] | None)
+_USAGE = msgspec.json.Decoder(dict[str, Any] | None)
+
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def read_members(data: bytes) -> Members:
+    # In valid JSON a line break is only white space, but inside an event it would end the line.
+    return _MEMBERS.decode(data.replace(b"\n", b" ").replace(b"\r", b" "))
+
+
+def read_chunk(members: Members) -> Chunk:
+    choices = (_CHOICES.decode(members["choices"]) or []) if "choices" in members else []
+    usage = _USAGE.decode(members.pop("usage")) if "usage" in members else None
+    has_output = False
+    for choice in choices:
+        has_output = has_output or choice.has_output
+    return Chunk(members, choices, usage, has_output)
+
+
+def as_one_chunk(members: Members) -> Members:
+    """A whole completion, from a server that ignores `stream`, as the only chunk of a stream."""
+    choices = msgspec.json.decode(members.get("choices", b"[]"), type=list[dict[str, Any]])
+    for choice in choices:
+        choice["finish_reason"] = choice.get("finish_reason") or "stop"
+        if isinstance(choice.get("message"), dict):
+            choice["delta"] = delta = choice.pop("message")
+            members["object"] = "chat.completion.chunk"
+            if calls := msgspec.convert(delta.get("tool_calls"), list[dict[str, Any]] | None):
+                delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(calls)]
+    return {**members, "choices": Raw(msgspec.json.encode(choices))}
+
+
+def token_count(usage: object, key: str) -> int:
+    value = usage.get(key) if isinstance(usage, dict) else None
+    return value if type(value) is int and 0 < value < 2**53 else 0

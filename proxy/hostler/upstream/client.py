@@ -1,0 +1,106 @@
+"""Pooled connections to one worker, over a Unix socket, TCP or TLS."""
+
+import asyncio
+import os
+import ssl
+import time
+from functools import cache
+from urllib.parse import urlsplit
+
+from .connection import Broken, Connection
+
+_CONNECT_TIMEOUT = 5
+_MAX_IDLE = 64
+_MAX_IDLE_SECONDS = 60  # routers forget idle connections without telling either end
+
+
+class Client:
+    def __init__(self, base_url: str, *, socket: str | None = None, api_key: str | None = None) -> None:
+        self._url = urlsplit(base_url)
+        self._socket = socket
+        self._headers = f"host: {self._url.netloc}\r\nuser-agent: hostler\r\naccept-encoding: identity\r\n"
+        self._api_key = api_key
+        if api_key:
+            self._headers += f"authorization: Bearer {api_key}\r\n"
+        self._idle: list[tuple[Connection, float]] = []
+        self._closed = False
+
+    async def get(self, path: str) -> Connection:
+        """`path` is whole, where `post` takes a route under the base URL."""
+        return await self._request(f"GET {path} HTTP/1.1\r\n{self._headers}\r\n", b"")
+
+    async def post(self, route: str, body: bytes, request_id: str) -> Connection:
+        head = (
+            f"POST {self._url.path}{route} HTTP/1.1\r\n{self._headers}x-request-id: {request_id}\r\n"
+            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+        )
+        return await self._request(head, body)
+
+    def release(self, connection: Connection) -> None:
+        """For a connection whose reply has been read. Any other is closed, which tells the worker to stop."""
+
+        def keep() -> None:
+            if connection.reusable and not self._closed and len(self._idle) < _MAX_IDLE:
+                self._idle.append((connection, time.monotonic()))
+            else:
+                connection.close()
+
+        connection.when_complete(keep, patience=1)
+
+    def redact(self, text: str) -> str:
+        return text.replace(self._api_key, "[key]") if self._api_key else text
+
+    def close(self) -> None:
+        self._closed = True
+        while self._idle:
+            self._idle.pop()[0].close()
+
+    async def _request(self, head: str, body: bytes) -> Connection:
+        if connection := self._take_idle():
+            try:
+                return await _exchange(connection, head, body)
+            except Broken:
+                if connection.received:  # else the worker had closed it while it lay idle
+                    raise
+        return await _exchange(await self._connect(), head, body)
+
+    def _take_idle(self) -> Connection | None:
+        while self._idle:
+            connection, since = self._idle.pop()
+            if connection.reusable and time.monotonic() - since < _MAX_IDLE_SECONDS:
+                return connection
+            connection.close()
+        return None
+
+    async def _connect(self) -> Connection:
+        loop, tls = asyncio.get_running_loop(), self._url.scheme == "https"
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                if self._socket:
+                    return (await loop.create_unix_connection(Connection, self._socket))[1]
+                host, port = self._url.hostname or "", self._url.port or (443 if tls else 80)
+                return (await loop.create_connection(Connection, host, port, ssl=_tls_context() if tls else None))[1]
+        except ssl.SSLCertVerificationError as error:
+            fix = "If a private authority signed it, name that authority's file in SSL_CERT_FILE"
+            raise Broken(f"has a certificate that can't be trusted ({error.verify_message}). {fix}") from None
+        except ssl.SSLError as error:
+            raise Broken(f"doesn't speak TLS ({error.reason}). Try http://") from None
+        except (OSError, UnicodeError) as error:
+            number = getattr(error, "errno", None) or 0
+            raise Broken(
+                f"can't be reached ({os.strerror(number) if number > 0 else str(error) or 'no answer'})"
+            ) from None
+
+
+async def _exchange(connection: Connection, head: str, body: bytes) -> Connection:
+    try:
+        await connection.exchange(head.encode(), body)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

@@ -1,0 +1,124 @@
+"""One request to one worker, and its reply as chunks."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from hostler_backends.engines.adapter import Adapter, Fields
+
+from ..errors import HostlerError, worker_failed
+from .chunks import UNREADABLE, Chunk, Members, as_one_chunk, read_chunk, read_members
+from .client import Client
+from .connection import Broken, Connection
+from .refusals import refusal
+from .sse import EventParser
+
+GENERATING_ROUTES = ("/chat/completions", "/completions")
+
+# Always streaming gives a time to the first token, and cancellation, to non-streaming clients too.
+_STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+_MAX_ERROR_BYTES = 16 * 2**20  # some servers quote the whole request
+_MAX_REPLY_BYTES = 512 * 2**20
+_NOTHING = (b"null", b'""', b"{}", b"false")
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """How to reach a worker, and how to speak to it."""
+
+    name: str
+    client: Client
+    adapter: Adapter
+
+
+class Exchange:
+    """Use it as a context manager and call `read` until it gives nothing. Every failure is a HostlerError."""
+
+    def __init__(self, upstream: Upstream, route: str, fields: Fields, request_id: str) -> None:
+        self._upstream, self._route, self._request_id = upstream, route, request_id
+        self._generates = route in GENERATING_ROUTES
+        self._fields = {**fields, **_STREAM} if self._generates else fields
+        self._connection: Connection | None = None
+        self._events: EventParser | None = None
+        self._finished: dict[int | None, bool] = {}  # for each choice so far
+        self._ended = False
+        self._error: HostlerError | None = None
+
+    def __enter__(self) -> "Exchange":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._connection and self._ended:
+            self._upstream.client.release(self._connection)
+        elif self._connection:
+            self._connection.close()
+
+    async def read(self) -> list[Chunk]:
+        """The chunks that have arrived. Those that came just ahead of a failure are given before it is raised."""
+        chunks: list[Chunk] = []
+        try:
+            connection = self._connection or await self._send()
+            while not (chunks or self._ended or self._error):
+                if self._events:
+                    self._take_events(self._events, await connection.read(), chunks)
+                else:
+                    self._take_whole(await connection.read_all(_MAX_REPLY_BYTES), chunks)
+        except Broken as broken:
+            self._error = worker_failed(f"{self._upstream.name} {broken}.")
+        except UNREADABLE:
+            self._error = worker_failed(f"{self._upstream.name} sent something that is not an OpenAI reply.")
+        except HostlerError as error:
+            self._error = error
+        if self._error and not chunks:
+            self._error.worker_status = self._connection.status if self._connection else None
+            raise self._error
+        return chunks
+
+    async def _send(self) -> Connection:
+        body = msgspec.json.encode(self._upstream.adapter.phrase(self._fields))
+        connection = self._connection = await self._upstream.client.post(self._route, body, self._request_id)
+        if connection.status != 200:
+            raise self._refusal(connection.status, await connection.read_all(_MAX_ERROR_BYTES))
+        if self._generates and not connection.headers.get(b"content-type", b"").lower().startswith(b"application/json"):
+            self._events = EventParser()
+        return connection
+
+    def _take_whole(self, body: bytes, chunks: list[Chunk]) -> None:
+        members = self._members(body)
+        self._add(as_one_chunk(members) if self._generates else members, chunks)
+        self._end()
+
+    def _take_events(self, parser: EventParser, data: bytes, chunks: list[Chunk]) -> None:
+        if not data:
+            return self._end()  # not every server sends [DONE]
+        for name, payload in parser.feed(data):
+            if name == b"error":
+                raise self._refusal(None, payload)
+            if payload.startswith(b"[DONE]"):
+                return self._end()
+            if payload.strip() and (not name or b'"choices"' in payload or b'"error"' in payload):  # else a ping
+                self._add(self._members(payload), chunks)
+        return None
+
+    def _members(self, data: bytes) -> Members:
+        members = read_members(data)
+        if "error" in members and bytes(members["error"]) not in _NOTHING:
+            raise self._refusal(None, data)
+        return members
+
+    def _add(self, members: Members, chunks: list[Chunk]) -> None:
+        chunk = read_chunk(members)
+        for choice in chunk.choices:
+            if choice.finish_reason or choice.index not in self._finished:
+                self._finished[choice.index] = bool(choice.finish_reason)
+        chunks.append(chunk)
+
+    def _end(self) -> None:
+        """Only a finish reason shows that a reply is whole: some servers send [DONE] after cutting one short."""
+        if self._generates and not (self._finished and all(self._finished.values())):
+            raise Broken("ended its stream before the reply was finished")
+        self._ended = True
+
+    def _refusal(self, status: int | None, body: bytes) -> HostlerError:
+        upstream = self._upstream
+        return refusal(upstream.name, upstream.adapter, status, upstream.client.redact(body.decode(errors="replace")))

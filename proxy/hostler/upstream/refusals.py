@@ -1,0 +1,51 @@
+"""What a worker's error means for the client, and for the worker's standing."""
+
+from typing import Any
+
+import msgspec
+
+from hostler_backends.engines.adapter import Adapter, Cause
+
+from ..errors import Culprit, HostlerError, Retry, bad_request, worker_failed
+from .chunks import UNREADABLE
+
+_MAX_QUOTE = 2000
+
+
+def refusal(who: str, adapter: Adapter, status: int | None, body: str) -> HostlerError:
+    """`status` is None for an error inside a stream, which may carry one of its own."""
+    error = _error_object(body)
+    said = str(error.get("message") or body or "no reason given")[:_MAX_QUOTE]
+    code = error.get("code")
+    status = status or (code if type(code) is int and 400 <= code < 600 else 500)
+    cause = adapter.cause(error)
+    if cause is Cause.TOO_LONG:
+        message = f"The prompt is too long for {who}. Shorten it, or raise the variant's `context`. It said: {said}"
+        return HostlerError(400, "context_length_exceeded", message, retry=Retry.LARGER)
+    if cause is Cause.CROWDED:
+        message = f"The requests on {who} filled its shared context. Try again, raise `context` or lower `parallel`."
+        return HostlerError(503, "context_pool_full", message, Culprit.NOBODY, Retry.ALONE, retry_after=1)
+    if cause is Cause.BAD_REQUEST:
+        return bad_request(said)
+    if status in (401, 403):
+        return worker_failed(f"{who} refused Hostler with a {status}. Check its `api_key` in the config.")
+    if status in (404, 405, 501):
+        return HostlerError(400, "unsupported", f"{who} doesn't offer this ({status}): {said}", retry=Retry.ELSEWHERE)
+    if status in (408, 429):
+        return HostlerError(
+            429, "worker_busy", f"{who} is busy: {said}", Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1
+        )
+    if 400 <= status < 500:
+        param = error["param"] if isinstance(error.get("param"), str) else None
+        return HostlerError(status, code if isinstance(code, str) else "invalid_request", said, param=param)
+    return worker_failed(f"{who} failed with a {status}: {said}")
+
+
+def _error_object(body: str) -> dict[str, Any]:
+    """Servers put the message at `error.message`, `error`, `message` or `detail`."""
+    try:
+        value = msgspec.json.decode(body, type=dict[str, Any])
+    except UNREADABLE:
+        return {}
+    inner = value.get("error") or value.get("detail") or value
+    return inner if isinstance(inner, dict) else {"message": inner}

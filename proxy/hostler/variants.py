@@ -1,0 +1,113 @@
+"""A variant: one way to run a model, with everything that its settings left open decided."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from hostler_backends.engines import ENGINES, choose_engine
+from hostler_backends.engines.adapter import Adapter
+from hostler_backends.engines.command import Command
+from hostler_backends.models.info import Format, ModelError, ModelInfo, Task
+
+from .config import ServerSettings, VariantSettings
+
+DEFAULT_PARALLEL = 4
+DEFAULT_CONTEXT = 32_768
+_EMBEDDING_CONTEXT = 8192  # an input is read in one batch, whose buffers grow with the square of this
+
+
+@dataclass(frozen=True)
+class Server:
+    """Where an attached server's API is."""
+
+    name: str
+    settings: ServerSettings
+    base_url: str  # up to, and usually including, /v1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Variant:
+    model: str
+    settings: VariantSettings
+    format: Format
+    adapter: Adapter | None = None  # None when there is nothing to start
+    problem: str | None = None  # why it can't serve now
+    info: ModelInfo | None = field(default=None, repr=False)
+    server: Server | None = None
+    parallel: int | None = None  # None is no limit
+    context: int | None = None  # None is unknown
+    memory_bytes: int = 0
+    rank: int = 0  # a lower one is preferred, and equal ones share the load
+
+    @property
+    def pins(self) -> tuple[str, ...]:
+        return (self.format, self.info.quantization.lower()) if self.info else (self.format,)
+
+    @property
+    def label(self) -> str:
+        return f"{self.model}@{self.server.name}" if self.server else f"{self.model}-{self.format}"
+
+    @property
+    def origin(self) -> str:
+        """What it is made from. A command's arguments are left out, because they may hold keys."""
+        if self.server:
+            return f"{self.adapter.model if self.adapter else self.model} on {self.server.name}"
+        return self.settings.command[0] if self.settings.command else str(self.settings.source)
+
+    def runs_like(self, other: "Variant") -> bool:
+        """Whether a worker started for one can serve the other."""
+        return (self.settings, self.adapter, self.server, self.format) == (
+            other.settings,
+            other.adapter,
+            other.server,
+            other.format,
+        )
+
+
+def environment(settings: VariantSettings) -> Mapping[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "HOSTLER_API_KEY"} | dict(settings.env)
+
+
+def unusable(model: str, settings: VariantSettings, problem: str, kind: Format = Format.OTHER) -> Variant:
+    return Variant(model=model, settings=settings, format=settings.format or kind, problem=problem)
+
+
+def from_command(model: str, settings: VariantSettings, command: tuple[str, ...]) -> Variant:
+    if shutil.which(command[0], path=environment(settings).get("PATH")) is None:
+        return unusable(
+            model, settings, f"The program {command[0]} was not found, or is not executable. Check its path."
+        )
+    return Variant(
+        model=model,
+        settings=settings,
+        format=settings.format or Format.OTHER,
+        adapter=Command(model=settings.model or model, args=command + settings.args),
+        parallel=settings.parallel or DEFAULT_PARALLEL,
+        context=settings.context,
+        memory_bytes=settings.memory or 0,
+    )
+
+
+def from_file(model: str, settings: VariantSettings, info: ModelInfo) -> Variant:
+    variant = Variant(model=model, settings=settings, format=info.format, info=info)
+    wanted = settings.engine
+    if wanted and "engine" in settings.inherited and ENGINES[wanted].format is not info.format:
+        wanted = None  # an engine set for a whole model speaks only of its own format
+    try:
+        if settings.format not in (None, info.format) and "format" not in settings.inherited:
+            raise ModelError(f"{info.path} is {info.format.upper()}, not {settings.format}. Remove `format`.")
+        engine = choose_engine(info.format, info.task, wanted, environment(settings))
+    except ModelError as error:
+        return replace(variant, problem=str(error))
+    context = settings.context or (DEFAULT_CONTEXT if info.task is Task.CHAT else _EMBEDDING_CONTEXT)
+    adapter = engine(
+        model=model,
+        info=info,
+        context=min(context, info.context_length or context),
+        parallel=settings.parallel or DEFAULT_PARALLEL,
+        kv_bits=settings.kv_bits,
+        args=settings.args,
+    )
+    memory = settings.memory or adapter.memory_bytes
+    return replace(variant, adapter=adapter, parallel=adapter.slots, context=adapter.context, memory_bytes=memory)

@@ -1,0 +1,1 @@
+"""HTTP: the guards, the routes and the server."""

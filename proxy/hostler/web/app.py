@@ -1,0 +1,63 @@
+"""The ASGI application. Relayed routes skip the framework, whose cost would be paid on every token."""
+
+import re
+import secrets
+from itertools import count
+
+from starlette.routing import Match
+from starlette.types import Receive, Scope, Send
+
+from ..dialects import ROUTES, openai
+from ..errors import HostlerError
+from .admin import Admin
+from .endpoint import Endpoint
+from .guards import Guards, preflight_headers, with_cors
+from .responder import send_error, send_whole
+
+_PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")
+
+
+class App:
+    def __init__(self, guards: Guards, endpoint: Endpoint, admin: Admin) -> None:
+        self._guards, self._endpoint, self._admin = guards, endpoint, admin
+        self._ids = map(f"req_{secrets.token_hex(4)}{{:08x}}".format, count())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, path, method = dict(scope["headers"]), scope["path"], scope["method"]
+        given = headers.get(b"x-request-id")
+        request_id = given.decode() if given and _PLAIN_ID.fullmatch(given) else next(self._ids)
+        route = ROUTES.get(path)
+        try:
+            self._guards.check_source(headers)
+            if b"origin" in headers:
+                send = with_cors(send, headers[b"origin"])
+                if method == "OPTIONS":  # a browser sends no key with it
+                    return await send_whole(send, 200, preflight_headers(headers), b"")
+            self._guards.check_key(path, headers)
+            if route is None:
+                return await self._answer(scope, receive, send)
+            if method != "POST":
+                raise _wrong_method(path, "POST")
+            if headers.get(b"content-encoding", b"identity") != b"identity":
+                raise HostlerError(415, "unsupported_encoding", "Hostler takes no compressed bodies. Send plain JSON.")
+            return await self._endpoint.serve(route, request_id, receive, send)
+        except HostlerError as error:
+            body = route.error_body(error) if route else openai.error_body(error)
+            return await send_error(send, error, body, [(b"x-request-id", request_id.encode())])
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        scope["path"] = path.rstrip("/") or "/"
+        for route in self._admin.routes:
+            match, child = route.matches(scope)
+            if match is Match.FULL:
+                return await route.handle({**scope, **child}, receive, send)
+            if match is Match.PARTIAL:
+                raise _wrong_method(path, min(route.methods or ()))
+        near = [known for known in (*ROUTES, "/v1/models") if path.rstrip("/").endswith(known.removeprefix("/v1"))]
+        fix = f"Did you mean {near[0]}?" if near else f"The API has {', '.join(ROUTES)} and /v1/models."
+        raise HostlerError(404, "route_not_found", f"There is no route {path[:200]!r}. {fix}")
+
+
+def _wrong_method(path: str, method: str) -> HostlerError:
+    return HostlerError(405, "method_not_allowed", f"{path[:200]} takes {method} requests.")

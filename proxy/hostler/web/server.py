@@ -1,0 +1,90 @@
+"""Puts the parts together, and serves until a signal asks for a drain."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from ..budget import budget_bytes
+from ..catalog import Catalog
+from ..config import Settings
+from ..fleet import Fleet
+from ..inventory import Inventory
+from ..metrics import Metrics
+from ..relay import Relay
+from .admin import Admin
+from .app import App
+from .endpoint import Endpoint
+from .guards import Guards
+
+log = logging.getLogger("hostler")
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+async def serve(settings: Settings, sockets: list[socket.socket], on_ready: Callable[[Catalog], None]) -> None:
+    metrics = Metrics()
+    fleet = Fleet(metrics, budget_bytes(settings.memory), settings.max_queue)
+    metrics.watch(fleet)
+    inventory = Inventory(settings, fleet)
+    app = App(Guards(settings), Endpoint(Relay(inventory, fleet), metrics), Admin(inventory, fleet, metrics))
+    server = _Server(app, settings.drain_timeout)
+    for number in _SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, server.drain)
+    try:
+        await inventory.start()
+        on_ready(inventory.catalog)
+        await server.serve(sockets)
+    finally:
+        await server.end_requests()
+        await inventory.close()
+        await fleet.close()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: App, drain_timeout: float) -> None:
+        config = uvicorn.Config(
+            app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            timeout_keep_alive=120,  # longer than clients' own, so that it is never closed under a request
+        )
+        super().__init__(config)
+        self._drain_timeout = drain_timeout
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise the signal again at its end, before the workers have been stopped."""
+        yield
+
+    def drain(self) -> None:
+        """The first signal lets requests finish; a second one, or the timeout, ends them."""
+        if self.should_exit:
+            self.force_exit = True
+            return
+        log.info("stopping; %d request(s) get up to %g s to finish", len(self.server_state.tasks), self._drain_timeout)
+        self.should_exit = True
+        asyncio.get_running_loop().call_later(self._drain_timeout, self.drain)
+
+    async def _wait_tasks_to_complete(self) -> None:
+        """uvicorn's own also waits for every connection to close, even after a second signal."""
+        while (self.server_state.tasks or self.server_state.connections) and not self.force_exit:
+            await asyncio.sleep(0.05)
+
+    async def end_requests(self) -> None:
+        """A cancelled request sends its error; one whose client has stopped reading gets a second to do so."""
+        if tasks := list(self.server_state.tasks):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=1)

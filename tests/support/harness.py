@@ -1,0 +1,191 @@
+"""Runs Hostler and scripted workers as real processes, on loopback."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+HOSTLER = [sys.executable, "-m", "hostler"]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def wait_until(condition, seconds=30):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def events_of(reply):
+    """A stream's events, decoded, with "[DONE]" as it is."""
+    data = [event.removeprefix("data: ") for event in reply.text.split("\n\n") if event]
+    return [each if each == "[DONE]" else json.loads(each) for each in data]
+
+
+def text_of(reply):
+    assert reply.status_code == 200, reply.text
+    if reply.headers["content-type"] == "application/json":
+        return reply.json()["choices"][0]["message"]["content"]
+    choices = [choice for event in events_of(reply) if event != "[DONE]" for choice in event.get("choices", [])]
+    return "".join(choice["delta"].get("content") or "" for choice in choices)
+
+
+def stop(process):
+    process.terminate()
+    try:
+        process.wait(20)
+    finally:
+        process.kill()
+
+
+class Scripted:
+    """The script and the record of a scripted worker, whether Hostler starts it or the test does."""
+
+    def __init__(self, folder, stack, **script):
+        self.folder, self._stack = folder, stack
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        folder.mkdir()
+        (folder / "events.jsonl").touch()
+        self.follow(**script)
+
+    def follow(self, **script):
+        (self.folder / "next.json").write_text(json.dumps(script))
+        (self.folder / "next.json").replace(self.folder / "script.json")
+
+    def command(self, port="${PORT}"):
+        return [sys.executable, "-IS", str(Path(__file__).with_name("scripted_worker.py")), str(self.folder), str(port)]
+
+    def variant(self, **settings):
+        return {"command": self.command(), **settings}
+
+    def run(self):
+        """As an attached server."""
+        self.process = subprocess.Popen(self.command(self.port))
+        self._stack.callback(stop, self.process)
+        wait_until(lambda: listening(self.port))
+        return self
+
+    def open(self, gate):
+        (self.folder / gate).touch()
+
+    def seen(self, kind):
+        lines = (self.folder / "events.jsonl").read_text().split("\n")[:-1]
+        return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+
+class Hostler:
+    def __init__(self, lab, config, *arguments, env=None):
+        folder = lab.new_folder()
+        folder.mkdir()
+        self.config, self._log = folder / "config.yaml", folder / "log"
+        self.config.write_text(yaml.safe_dump({"listen": "127.0.0.1:0", **config}, sort_keys=False))
+        with self._log.open("w") as log:
+            command = [*HOSTLER, "serve", "--config", self.config, *arguments]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=lab.env | (env or {}), cwd=folder)
+        lab.stack.callback(self._close)
+        wait_until(lambda: "Models:" in self.log or self.process.poll() is not None, 120)
+        assert self.process.poll() is None, self.log
+        self.url = re.search(r"listening on (\S+)/v1", self.log)[1]
+        key = {"authorization": f"Bearer {config['api_keys'][0]}"} if "api_keys" in config else {}
+        self.http = lab.stack.enter_context(client(base_url=self.url, headers=key))
+
+    def _close(self):
+        stop(self.process)
+        print(self.log)
+        assert "Traceback" not in self.log or "can't start" in self.log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def chat(self, model="m", **fields):
+        return self.http.post("/v1/chat/completions", json={"model": model, "messages": HELLO, **fields})
+
+    def stream(self, model="m", **fields):
+        body = {"model": model, "messages": HELLO, "stream": True, **fields}
+        return self.http.stream("POST", "/v1/chat/completions", json=body)
+
+    def status(self):
+        return self.http.get("/hostler/status").json()
+
+    def workers(self, state=None):
+        return [worker for worker in self.status()["workers"] if state in (None, worker["state"])]
+
+    def in_flight(self):
+        return sum(worker["in_flight"] for worker in self.workers())
+
+    def model_names(self):
+        return [model["id"] for model in self.http.get("/v1/models").json()["data"]]
+
+    def samples(self):
+        return [s for family in text_string_to_metric_families(self.http.get("/metrics").text) for s in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels, or None if there is none."""
+        found = [s.value for s in self.samples() if s.name == f"hostler_{name}" and labels.items() <= s.labels.items()]
+        return sum(found) if found else None
+
+
+def client(**options):
+    return httpx.Client(timeout=120, trust_env=False, verify=False, **options)  # plain HTTP; loading CAs is slow
+
+
+class Lab:
+    """A folder and an empty home, and everything that a test started in them."""
+
+    def __init__(self, folder):
+        self.folder, self.stack, self._count = folder, ExitStack(), 0
+        self.home = folder / "home"
+        self.home.mkdir()
+        foreign = ("HOSTLER_", "XDG_", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_", "OLLAMA_", "LLAMA_")
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {"HOME": str(self.home)}
+
+    def new_folder(self):
+        self._count += 1
+        return self.folder / str(self._count)
+
+    def scripted(self, **script):
+        return Scripted(self.new_folder(), self.stack, **script)
+
+    def hostler(self, *arguments, env=None, **config):
+        return Hostler(self, config, *arguments, env=env)
+
+    def serving(self, worker, **settings):
+        """A Hostler whose model `m` is one scripted worker."""
+        return self.hostler(models={"m": worker.variant(**settings)})
+
+    def command(self, *arguments, env=None):
+        options = {"capture_output": True, "text": True, "timeout": 120, "cwd": self.folder}
+        result = subprocess.run([*HOSTLER, *map(str, arguments)], env=self.env | (env or {}), **options)
+        assert "Traceback" not in result.stderr, result.stderr
+        return result

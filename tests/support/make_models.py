@@ -1,0 +1,160 @@
+"""Builds small real models in both formats from public checkpoints: `make_models.py PATH`.
+
+The last part of PATH says which one. It runs as a program, so that the tests' own process never loads MLX.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+from huggingface_hub import snapshot_download
+
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBED = "sentence-transformers/all-MiniLM-L6-v2"
+RERANK = "cross-encoder/ms-marco-MiniLM-L6-v2"
+Q = gguf.GGMLQuantizationType
+FILE_TYPES = {Q.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0, Q.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0}
+SCORING_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
+
+
+def fetch(repo: str) -> Path:
+    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def weights(folder: Path) -> dict[str, np.ndarray]:
+    """As float32. numpy has no bfloat16, which is the upper half of a float32."""
+    data = (folder / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    tensors = {}
+    for name, entry in json.loads(data[8:start]).items():
+        if entry.get("dtype") in ("F32", "BF16"):
+            raw = data[start + entry["data_offsets"][0] : start + entry["data_offsets"][1]]
+            bits = (
+                np.frombuffer(raw, "<u4") if entry["dtype"] == "F32" else np.frombuffer(raw, "<u2").astype("<u4") << 16
+            )
+            tensors[name] = bits.view("<f4").reshape(entry["shape"])
+    return tensors
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def interleave_rope(matrix: np.ndarray, heads: int) -> np.ndarray:
+    """The checkpoint stores each head's rotary halves apart; llama.cpp wants them in pairs."""
+    rows, columns = matrix.shape
+    return matrix.reshape(heads, 2, -1, columns).transpose(0, 2, 1, 3).reshape(rows, columns)
+
+
+def chat_gguf(source: Path, out: Path, quant: Q) -> None:
+    config = json.loads((source / "config.json").read_text())
+    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(out, "llama")
+    writer.add_name("SmolLM2 135M Instruct")
+    writer.add_basename("SmolLM2")
+    writer.add_size_label("135M")
+    writer.add_finetune("Instruct")
+    writer.add_file_type(FILE_TYPES[quant])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_dimension_count(config["hidden_size"] // heads)
+    writer.add_vocab_size(config["vocab_size"])
+
+    vocabulary = tokenizer["model"]["vocab"]
+    special = {token["id"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL for i in range(len(vocabulary))]
+    )
+    writer.add_add_bos_token(False)
+    gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in weights(source).items():
+        if "q_proj" in name or "k_proj" in name:
+            tensor = interleave_rope(tensor, heads if "q_proj" in name else kv_heads)
+        kind = Q.F32 if tensor.ndim == 1 else quant
+        if kind == Q.Q4_0 and "embed_tokens" in name:
+            kind = Q.Q8_0
+        writer.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(tensor, kind), raw_dtype=kind)
+    finish(writer)
+
+
+def bert_gguf(source: Path, out: Path, reranks: bool) -> None:
+    config = json.loads((source / "config.json").read_text())
+    writer = gguf.GGUFWriter(out, "bert")
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    writer.add_causal_attention(False)
+    if not reranks:
+        writer.add_pooling_type(gguf.PoolingType.MEAN)
+
+    pieces = (source / "vocab.txt").read_text().splitlines()
+    control = [piece.startswith("[") and piece.endswith("]") for piece in pieces]
+    writer.add_tokenizer_model("bert")
+    writer.add_token_type_count(config["type_vocab_size"])
+    writer.add_token_list(  # llama.cpp marks word starts where WordPiece marks continuations
+        [p if c else p[2:] if p.startswith("##") else "\u2581" + p for p, c in zip(pieces, control, strict=True)]
+    )
+    writer.add_token_types([gguf.TokenType.CONTROL if c else gguf.TokenType.NORMAL for c in control])
+    writer.add_bos_token_id(pieces.index("[CLS]"))
+    writer.add_eos_token_id(pieces.index("[SEP]"))
+    writer.add_sep_token_id(pieces.index("[SEP]"))
+    writer.add_unk_token_id(pieces.index("[UNK]"))
+    writer.add_pad_token_id(pieces.index("[PAD]"))
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    for name, tensor in weights(source).items():
+        module, _, part = name.removeprefix("bert.").rpartition(".")
+        if module in SCORING_HEAD:
+            if reranks:
+                writer.add_tensor(f"{SCORING_HEAD[module]}.{part}", tensor)
+        else:
+            writer.add_tensor(f"{names.get_name(module)}.{part}", tensor)
+    finish(writer)
+
+
+def chat_mlx(source: Path, out: Path, quantize: bool) -> None:
+    from mlx_lm import convert
+
+    # MLX's CPU backend is fastest in float32.
+    convert(str(source), str(out), quantize=quantize, q_bits=4, q_group_size=64, dtype="float32")
+
+
+RECIPES = {
+    "SmolLM2-135M-Instruct-Q8_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q8_0),
+    "SmolLM2-135M-Instruct-Q4_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q4_0),
+    "SmolLM2-135M-Instruct-fp32": lambda out: chat_mlx(fetch(CHAT), out, quantize=False),
+    "SmolLM2-135M-Instruct-4bit": lambda out: chat_mlx(fetch(CHAT), out, quantize=True),
+    "all-MiniLM-L6-v2-F32.gguf": lambda out: bert_gguf(fetch(EMBED), out, reranks=False),
+    "ms-marco-MiniLM-L6-v2-F32.gguf": lambda out: bert_gguf(fetch(RERANK), out, reranks=True),
+}
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1])
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    RECIPES[target.name](partial)
+    partial.rename(target)

@@ -1,0 +1,44 @@
+"""The real engines and models. What is missing is a visible skip, or a failure when CI=true."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hostler_backends.engines import ENGINES
+from hostler_backends.models.source import cache_home
+
+MODELS = cache_home() / "hostler-tests" / "models-1"  # a new number when a recipe changes
+
+Q8 = "SmolLM2-135M-Instruct-Q8_0.gguf"
+Q4 = "SmolLM2-135M-Instruct-Q4_0.gguf"
+MLX = "SmolLM2-135M-Instruct-4bit"
+EMBEDDER = "all-MiniLM-L6-v2-F32.gguf"
+RERANKER = "ms-marco-MiniLM-L6-v2-F32.gguf"
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def need(engine):
+    if not ENGINES[engine].installed(os.environ):
+        lacking(f"{engine} is not installed. Run: {ENGINES[engine].install_line()}")
+    return engine
+
+
+def model(name):
+    if not (MODELS / name).exists():
+        if name == MLX:
+            need("mlx-lm")
+        command = [sys.executable, Path(__file__).with_name("make_models.py"), MODELS / name]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            lacking(f"{name} could not be built: {result.stderr[-500:]}")
+    return str(MODELS / name)
+
+
+def chat_variant(engine, **settings):
+    return {"engine": need(engine), "source": model(MLX if engine == "mlx-lm" else Q8), **settings}

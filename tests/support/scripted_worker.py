@@ -1,0 +1,187 @@
+"""An OpenAI server that does as it is told: `scripted_worker.py FOLDER PORT`.
+
+Its script is FOLDER/script.json, read at every request, overlaid with the request's own `script` field:
+
+    models, key, tls, prefix   what it lists, the key it wants, its certificate file, and its path (/v1)
+    fail_at_start              print this and exit
+    stubborn, child            ignore SIGTERM; start a child that "stays" in the process group, or "leaves" it
+    health                     "hang", or the status of GET /health
+    only                       the one route that it has
+    status, body               answer with these
+    words                      the tokens; `gap` is the seconds between them
+    gate, gate_after           after that many tokens, wait until the file FOLDER/<gate> exists
+    break_after, break_by      after that many tokens: "exit", "close", "end", "done" or "error"
+    raw                        pieces of text to send as the stream
+    whole                      ignore `stream`
+    once                       follow the request's script only the first time that any worker sees it
+
+It appends what happens to FOLDER/events.jsonl, and stops by itself after ten minutes.
+"""
+
+import json
+import os
+import select
+import signal
+import socketserver
+import subprocess
+import sys
+import time
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+FOLDER = Path(sys.argv[1])
+WORDS = ["one", " two", " three"]
+
+
+def script():
+    return json.loads((FOLDER / "script.json").read_text())
+
+
+def note(event, **details):
+    with (FOLDER / "events.jsonl").open("a") as file:
+        file.write(json.dumps({"event": event, "pid": os.getpid(), **details}) + "\n")
+
+
+def first_time(name):
+    try:
+        (FOLDER.parent / f"once-{name}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *args):
+        pass
+
+    def route(self, plan):
+        if plan.get("key") and self.headers["Authorization"] != f"Bearer {plan['key']}":
+            return self.answer(401, {"error": {"message": f"bad key: {self.headers['Authorization']}"}})
+        route = self.path.removeprefix(plan.get("prefix", "/v1"))
+        if self.path != plan.get("prefix", "/v1") + route or plan.get("only", route) != route:
+            return self.answer(404, {"detail": "Not Found"})
+        return route
+
+    def answer(self, status, value):
+        body = (value if isinstance(value, str) else json.dumps(value)).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        plan = script()
+        note("get", path=self.path)
+        if self.path == "/health":
+            while script().get("health") == "hang":
+                time.sleep(0.01)
+            self.answer(script().get("health", 200), {})
+        elif self.route(plan):
+            self.answer(200, {"data": [{"id": name} for name in plan.get("models", ["m"])]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        own = body.get("script", {})
+        plan = script() | (own if "once" not in own or first_time(own["once"]) else {})
+        probe = self.headers["X-Request-Id"] == "hostler-probe"
+        note("probe" if probe else "request", path=self.path, body=body, headers=dict(self.headers))
+        route = self.route(plan)
+        if route is None:
+            return
+        if "status" in plan:
+            self.answer(plan["status"], plan.get("body", {"error": {"message": "scripted failure"}}))
+        elif route == "/embeddings":
+            data = [{"object": "embedding", "index": 0, "embedding": [0.5, 0.25]}]
+            self.answer(200, {"object": "list", "model": "inner", "data": data, "usage": {"prompt_tokens": 2}})
+        elif route == "/rerank":
+            self.answer(200, {"model": "inner", "results": [{"index": 0, "relevance_score": 0.5}]})
+        elif "whole" in plan:
+            self.answer(200, plan["whole"])
+        else:
+            self.stream(plan, chat=route == "/chat/completions")
+
+    def stream(self, plan, chat):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        try:
+            for piece in plan.get("raw") or self.events(plan, chat):
+                self.wfile.write(b"%x\r\n%b\r\n" % (len(piece.encode()), piece.encode()))
+            self.wfile.write(b"0\r\n\r\n")
+        except OSError:
+            note("hung_up")
+            self.close_connection = True
+
+    def events(self, plan, chat):
+        def event(text=None, finish=None, **members):
+            output = {"delta": {"content": text} if text else {"role": "assistant"}} if chat else {"text": text or ""}
+            envelope = {"id": "c1", "object": "chat.completion.chunk", "created": 1, "model": "inner"}
+            choices = [{"index": 0, **output, "finish_reason": finish}]
+            return f"data: {json.dumps({**envelope, 'choices': choices, **members})}\n\n"
+
+        words = plan.get("words", WORDS)
+        yield event()
+        for sent, word in enumerate(words):
+            if "gate" in plan and sent == plan.get("gate_after", 0):
+                self.wait_for(FOLDER / plan["gate"])
+            if sent == plan.get("break_after"):
+                yield from self.break_off(plan.get("break_by", "exit"))
+                return
+            time.sleep(plan.get("gap", 0))
+            yield event(word)
+        yield event(finish="stop")
+        usage = {"prompt_tokens": 7, "completion_tokens": len(words), "total_tokens": 7 + len(words)}
+        yield event(choices=[], usage={**usage, "prompt_tokens_details": {"cached_tokens": 2}})
+        yield "data: [DONE]\n\n"
+
+    def wait_for(self, gate):
+        while not gate.exists():
+            if select.select([self.connection], [], [], 0.005)[0]:
+                raise ConnectionError
+
+    def break_off(self, how):
+        if how == "exit":
+            os._exit(9)
+        if how == "close":
+            raise ConnectionError
+        if how == "error":
+            yield 'data: {"error": {"message": "out of memory"}}\n\n'
+        if how in ("error", "done"):
+            yield "data: [DONE]\n\n"
+
+
+class Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 128
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), OSError):
+            super().handle_error(request, client_address)
+
+
+def main():
+    signal.alarm(600)
+    plan = script()
+    if plan.get("stubborn"):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    child = subprocess.Popen(["sleep", "600"], start_new_session=plan["child"] == "leaves") if "child" in plan else None
+    note("start", argv=sys.argv, env=dict(os.environ), child=child and child.pid)
+    if "fail_at_start" in plan:
+        sys.exit(plan["fail_at_start"])
+    server = Server(("127.0.0.1", int(sys.argv[2])), Handler)
+    if "tls" in plan:
+        import ssl
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(plan["tls"])
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,192 @@
+"""One suite, unchanged, against each real engine, through the official SDK."""
+
+import os
+import signal
+import socket
+
+import openai
+import pytest
+
+from hostler_backends.engines.engine import SAMPLING
+from support import real
+from support.harness import events_of, text_of, wait_until
+
+pytestmark = pytest.mark.engines
+
+CONTEXT = 256
+# A system message replaces the template's long one. MLX on a CPU reads about eight tokens a second.
+QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "The capital of France?"}]
+QUESTION_TOKENS = 22
+COUNTING = "1, 2, 3, 4,"
+END_OF_REPLY = "2"
+
+
+@pytest.fixture(scope="module", params=["llama-server", "llama-cpp-python", "mlx-lm"])
+def hostler(request, shared_lab):
+    hostler = shared_lab.hostler(models={"m": real.chat_variant(request.param, context=CONTEXT, preload=True)})
+    hostler.engine = request.param
+    hostler.sdk = openai.OpenAI(
+        base_url=f"{hostler.url}/v1", api_key="-", max_retries=0, _strict_response_validation=True
+    )
+    yield hostler
+    hostler.process.terminate()
+
+
+def ask(hostler, **fields):
+    return hostler.sdk.chat.completions.create(**{"model": "m", "messages": QUESTION, "temperature": 0, **fields})
+
+
+def complete(hostler, prompt=COUNTING, **fields):
+    reply = hostler.http.post("/v1/completions", json={"model": "m", "prompt": prompt, **fields})
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"][0], reply.json()["usage"]
+
+
+def test_the_worker_is_a_child_process_of_the_named_engine(hostler):
+    (worker,) = wait_until(lambda: hostler.workers("ready"), 120)
+    assert worker["engine"] == hostler.engine
+    assert worker["pid"] != hostler.process.pid
+    assert hostler.metric("generation_tokens_total") is None  # the readiness probe doesn't count
+
+
+def test_a_whole_reply_has_real_text_and_true_usage(hostler):
+    reply = ask(hostler, max_tokens=12)
+    assert "Paris" in reply.choices[0].message.content
+    assert reply.model == "m"
+    assert reply.usage.prompt_tokens == QUESTION_TOKENS
+    assert reply.usage.total_tokens == QUESTION_TOKENS + reply.usage.completion_tokens
+
+
+def test_a_stream_adds_up_and_ends_with_usage(hostler):
+    options = {"temperature": 0, "max_tokens": 12, "stream_options": {"include_usage": True}}
+    with hostler.sdk.chat.completions.stream(model="m", messages=QUESTION, **options) as stream:
+        chunks = [event.chunk for event in stream if event.type == "chunk"]
+        message = stream.current_completion_snapshot.choices[0].message
+    assert message.role == "assistant"
+    assert "Paris" in message.content
+    assert {chunk.model for chunk in chunks} == {"m"}
+    assert [chunk.usage is not None for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
+    assert chunks[-1].usage.prompt_tokens == QUESTION_TOKENS
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_options": {}}])
+def test_a_stream_has_no_usage_unless_asked(hostler, options):
+    *chunks, last = events_of(hostler.chat(messages=QUESTION, max_tokens=2, stream=True, **options))
+    assert last == "[DONE]"
+    assert all(chunk["choices"] and "usage" not in chunk for chunk in chunks)
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+def test_the_token_limit_is_exact(hostler, name):
+    reply = ask(hostler, **{name: 3})
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (3, "length")
+
+
+def test_a_repeated_prompt_is_reported_as_cached(hostler):
+    ask(hostler, max_tokens=1)
+    assert (
+        QUESTION_TOKENS - 2 <= ask(hostler, max_tokens=1).usage.prompt_tokens_details.cached_tokens <= QUESTION_TOKENS
+    )
+
+
+def test_a_prompt_that_equals_a_cached_conversation_is_served(hostler):
+    first, _ = complete(hostler, "a b c d", max_tokens=2, temperature=0)
+    _, usage = complete(hostler, "a b c d" + first["text"], max_tokens=1, temperature=0)
+    assert usage["completion_tokens"] == 1
+    assert hostler.metric("worker_starts_total") == 1
+
+
+def test_a_completion_continues_its_prompt_and_stops_at_a_stop_string(hostler):
+    choice, _ = complete(hostler, max_tokens=12, temperature=0, stop="7")
+    assert choice["text"].strip() == "5, 6,"
+    assert choice["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_overlong_prompt_is_a_400(hostler, stream):
+    with pytest.raises(openai.BadRequestError) as refused:
+        ask(hostler, messages=[{"role": "user", "content": "word " * CONTEXT}], stream=stream)
+    assert refused.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": 10**12}], ids=["omitted", "too large"])
+def test_without_a_usable_limit_a_reply_fills_the_context(hostler, limit):
+    choice, usage = complete(hostler, "word" + " word" * (CONTEXT - 21), logit_bias={END_OF_REPLY: -100}, **limit)
+    assert choice["finish_reason"] == "length"
+    assert usage["total_tokens"] == CONTEXT
+    assert usage["completion_tokens"] == 20  # more than the 16 of OpenAI's completions
+
+
+def test_null_means_not_set(hostler):
+    names = "max_completion_tokens temperature top_p top_k min_p stop seed n stream stream_options tools tool_choice"
+    names += " response_format logprobs top_logprobs logit_bias presence_penalty frequency_penalty user"
+    names += " repetition_penalty repeat_penalty chat_template_kwargs xtc_probability"
+    earlier = {"role": "assistant", "content": "Hi", "tool_calls": None, "refusal": None, "name": None}
+    messages = [QUESTION[0], {"role": "user", "content": "Hi"}, earlier, QUESTION[1]]
+    reply = hostler.chat(messages=messages, max_tokens=2, **dict.fromkeys(names.split()))
+    assert reply.status_code == 200, reply.text
+    assert reply.json()["usage"]["completion_tokens"] >= 1
+
+
+def test_omitted_sampling_values_are_the_common_ones(hostler):
+    def sample(seed, **fields):
+        return complete(hostler, "My", max_tokens=5, seed=seed, **fields)[0]["text"]
+
+    sample(0)  # from here on the prompt is cached, so that every run computes alike
+    omitted = [sample(seed) for seed in (1, 2, 3)]
+    assert omitted == [sample(seed, **SAMPLING) for seed in (1, 2, 3)]
+    assert len(set(omitted)) > 1  # mlx-lm's own default is greedy
+
+
+def test_no_field_makes_the_engine_load_another_model(hostler):
+    fields = dict.fromkeys(("adapters", "draft_model", "model_path", "hf_repo"), "/no/such/model")
+    assert text_of(hostler.chat(messages=QUESTION, max_tokens=1, temperature=0, **fields))
+
+
+def test_no_field_makes_the_engine_fetch_a_url(hostler):
+    with socket.create_server(("127.0.0.1", 0)) as trap:
+        url = f"http://127.0.0.1:{trap.getsockname()[1]}/cat.png"
+        for part in ({"type": "image_url", "image_url": {"url": url}}, {"type": "image", "image": url}):
+            assert hostler.chat(messages=[{"role": "user", "content": [part]}]).status_code == 400
+        trap.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            trap.accept()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_k": 10**6},
+        {"top_k": -1, "seed": -5},
+        {"stop": [""]},
+        {"logit_bias": {"99999999": 1}},
+        {"chat_template_kwargs": {"tokenize": False}},
+        {"chat_template_kwargs": 5},
+        {"tools": [{"type": "function"}]},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nonsense"}}}},
+        {"messages": [{"role": "user", "content": [{"type": "nonsense"}]}]},
+        {"messages": [QUESTION[0], {"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
+    ],
+    ids=str,
+)
+def test_an_odd_request_is_served_or_refused_and_harms_nothing(hostler, fields):
+    reply = hostler.chat(**{"messages": QUESTION, "max_tokens": 1, **fields})
+    assert reply.status_code in (200, 400), reply.text
+    assert [worker["state"] for worker in hostler.workers()] == ["ready"]
+    assert hostler.metric("worker_starts_total") == 1
+
+
+def test_concurrent_requests_are_all_served(hostler, later):
+    replies = [later(complete, hostler, f"{n}, {n + 1}, {n + 2},", max_tokens=2, temperature=0) for n in range(1, 7)]
+    assert [reply.result()[0]["text"].strip() for reply in replies] == [str(n + 3) for n in range(1, 7)]
+
+
+def test_a_killed_engine_ends_its_stream_in_an_error_and_comes_back(hostler):
+    (worker,) = hostler.workers()
+    chunks = ask(hostler, stream=True, logit_bias={END_OF_REPLY: -100})
+    next(chunks)
+    os.kill(worker["pid"], signal.SIGKILL)
+    with pytest.raises(openai.APIError, match=worker["id"]):
+        list(chunks)
+    assert ask(hostler, max_tokens=1).choices[0].message.content
+    assert hostler.workers()[0]["pid"] != worker["pid"]
