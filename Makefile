@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
-INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt
+INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt --compile-bytecode
 
 .PHONY: run test test-fast lint bench constraints
 
@@ -13,7 +13,7 @@ test: .venv/.test  ## Every test. The first run compiles llama-cpp-python and bu
 	$(BIN)/pytest $(ARGS)
 
 test-fast: .venv/.dev  ## The tests that need no engine
-	$(BIN)/pytest -m "not engines" $(ARGS)
+	$(BIN)/pytest -m "not engines" -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -70,6 +70,9 @@ def test_a_failure_before_the_first_byte_is_retried_on_another_replica(lab):
         assert text_of(hostler.chat(stream=stream, script={**script, "once": number})) == "one two three"
         first, second = worker.seen("request")[-2:]
         assert first["pid"] != second["pid"]
+        wait_until(
+            lambda first=first: hostler.chat() and worker.seen("request")[-1]["pid"] == first["pid"]
+        )  # back in rotation
     assert hostler.metric("retries_total") == len(failures)
 
 

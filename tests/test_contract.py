@@ -13,10 +13,10 @@ from support.harness import events_of, text_of, wait_until
 
 pytestmark = pytest.mark.engines
 
-CONTEXT = 256
+CONTEXT = 256  # llama-server has no smaller one
 # A system message replaces the template's long one. MLX on a CPU reads about eight tokens a second.
-QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "The capital of France?"}]
-QUESTION_TOKENS = 22
+QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
+QUESTION_TOKENS = 24
 COUNTING = "1, 2, 3, 4,"
 END_OF_REPLY = "2"
 

@@ -114,7 +114,8 @@ def test_tool_calls_reasoning_and_logprobs_add_up_in_a_whole_reply(hostler):
 def test_any_legal_framing_arrives_intact(hostler, newline):
     stream = (
         '\ufeffdata:{"choices":[{"delta":\ndata: {"content":"\u00e9\u2028data: [DONE]"}}]}\n\n: comment\n\n\n'
-        'event: ping\ndata: ping\n\nid: 1\nretry: 5\nevent: message\ndata: {"choices":[{"delta":{},"finish_reason":"stop"}]}\n\n'
+        "event: ping\ndata: ping\n\nid: 1\nretry: 5\nevent: message\n"
+        'data: {"choices":[{"delta":{},"finish_reason":"stop"}]}\n\n'
         "data:[DONE]\n\n"
     )
     reply = hostler.chat(stream=True, script={"raw": list(stream.replace("\n", newline))})

@@ -167,7 +167,16 @@ class Lab:
         self.folder, self.stack, self._count = folder, ExitStack(), 0
         self.home = folder / "home"
         self.home.mkdir()
-        foreign = ("HOSTLER_", "XDG_", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_", "OLLAMA_", "LLAMA_")
+        foreign = (
+            "HOSTLER_",
+            "XDG_",
+            "HF_HOME",
+            "HF_HUB_CACHE",
+            "HUGGINGFACE_",
+            "OLLAMA_",
+            "LLAMA_",
+            "PYTHONDONTWRITE",
+        )
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {"HOME": str(self.home)}
 
     def new_folder(self):

@@ -80,8 +80,9 @@ class Handler(BaseHTTPRequestHandler):
             while script().get("health") == "hang":
                 time.sleep(0.01)
             self.answer(script().get("health", 200), {})
-        elif self.route(plan):
-            self.answer(200, {"data": [{"id": name} for name in plan.get("models", ["m"])]})
+        elif route := self.route(plan):
+            listing = {"data": [{"id": name} for name in plan.get("models", ["m"])]}
+            self.answer(*((200, listing) if route == "/models" else (404, {})))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

@@ -18,6 +18,7 @@ from ..catalog import Catalog
 from ..config import Settings, load_settings, with_sources
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import download, missing_repos
+from ..text import LogFormatter, printable
 from ..web.listen import check_exposure, listen
 from ..web.server import serve
 from . import CommandError
@@ -44,7 +45,9 @@ def run(arguments: Namespace) -> None:
 
 
 def _set_up_process() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("hostler").setLevel(logging.INFO)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS starts with 256, and a stream takes two
@@ -65,7 +68,9 @@ def _prepare(sources: Settings) -> None:
 def _greet(settings: Settings, catalog: Catalog) -> None:
     url = f"http://{settings.listen.for_clients}/v1"
     models = sorted((model for model in catalog.models.values() if model.usable), key=lambda model: not model.preloads)
-    names = ", ".join(model.name for model in models[:8]) + (f" and {len(models) - 8} more" if models[8:] else "")
+    names = ", ".join(printable(model.name) for model in models[:8]) + (
+        f" and {len(models) - 8} more" if models[8:] else ""
+    )
     print(f"Hostler is listening on {url}\nModels: {names or 'none yet. Name one: hostler serve SOURCE'}")
     examples = (
         (route, {"model": model.name, **fields})

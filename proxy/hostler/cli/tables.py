@@ -6,6 +6,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..text import printable
+
 
 def console() -> Console:
     """Names stay text, not markup, and a pipe gets whole lines."""
@@ -25,5 +27,4 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def text(words: str) -> Text:
-    """A name from a file or a server must not steer the terminal."""
-    return Text("".join(each if each.isprintable() else repr(each)[1:-1] for each in words))
+    return Text(printable(words))

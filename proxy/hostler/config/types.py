@@ -137,7 +137,7 @@ def folders(value: Value) -> tuple[Path, ...] | None:
 
 
 def model_format(value: Value) -> Format:
-    return Format(choice(Format)(value))
+    return Format(choice(list(Format))(value))
 
 
 def preference(value: Value) -> tuple[str, ...]:

@@ -191,7 +191,7 @@ class Fleet:
             pool.wanted = min(pool.wanted, len(pool.workers))
         self._observer.worker_lost(worker)
         if worker.ready_at is None:  # only now is its output sure to hold no prompt
-            lines = "".join(f"\n  {line}" for line in output.last(12))
+            lines = "".join(f"\n{line}" for line in output.last(12))
             message = f"{worker.id} can't start: it {fault}.{' Its last output:' if lines else ''}{lines}"
             pool.start_error = unavailable("worker_start_failed", message, math.ceil(pool.start_at - now))
             log.error("%s", message)

@@ -50,7 +50,7 @@ async def first_result(upstream: Upstream, probes: Sequence[Probe]) -> Probe:
                 await produce(upstream, probe)
             except HostlerError as error:
                 errors.append(error)
-                if error.worker_status in _LOADING:
+                if error.worker_status in (*_LOADING, 200):  # else it may just be another kind of model
                     break
             else:
                 return probe

@@ -38,7 +38,7 @@ async def fetch_listing(url: str, api_key: str | None, last: Listing) -> Listing
     bases = [url] if url.endswith("/v1") else [f"{url}/v1", url]
     try:
         async with asyncio.timeout(_TIMEOUT):
-            for base in sorted(bases, key=lambda each: each != last.base_url):
+            for base in bases:
                 status, body = await _get_models(base, api_key)
                 if status != 404:
                     break

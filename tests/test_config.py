@@ -1,0 +1,190 @@
+"""Configs as people write them."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hostler.config import Address, ConfigError, ModelSettings, ServerSettings, Settings, VariantSettings, load_settings
+from hostler.config.reader import keys_of, with_sources
+from hostler_backends.models.source import Repo
+from support import files
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "config.example.yaml"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text):
+        (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_settings(tmp_path / "c.yaml")
+
+    return read
+
+
+def test_the_example_passes_the_check(lab):
+    result = lab.command("check", "--config", EXAMPLE)
+    assert result.returncode == 0
+    assert re.search(r"tiny .*SmolLM2-135M-Instruct \(will be downloaded\)", result.stdout)
+
+
+def test_the_example_with_everything_switched_on(read, monkeypatch):
+    monkeypatch.setenv("HOSTLER_KEY", "one")
+    monkeypatch.setenv("STUDIO_KEY", "two")
+    settings = read(EXAMPLE.read_text().replace("\n#-", "\n"))
+    mlx, gguf, remote = settings.models["qwen3-8b"].variants
+    assert (settings.api_keys, settings.servers["studio"].api_key) == (("one",), "two")
+    assert (mlx.source, mlx.context, mlx.idle_unload) == (Repo("mlx-community/Qwen3-8B-4bit"), 32768, 900)
+    assert (gguf.source, gguf.args) == (Path.home() / "models/Qwen3-8B-Q4_K_M.gguf", ("--flash-attn", "on"))
+    assert (remote.server, remote.model, remote.format) == ("studio", "Qwen3-8B-MLX-4bit", "mlx")
+    assert settings.models["custom"].variants[0].command[-1] == "${PORT}"
+
+
+def test_the_manual_has_every_key():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    keys = {key for kind in (Settings, ModelSettings, VariantSettings, ServerSettings) for key in keys_of(kind)}
+    assert {key for key in keys if f"| `{key}` |" not in manual} == set()
+
+
+def test_where_the_config_comes_from(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("HOSTLER_CONFIG", raising=False)
+    assert load_settings(None) == Settings()
+    (tmp_path / ".config/hostler").mkdir(parents=True)
+    for port, name in enumerate((".config/hostler/config.yaml", "named", "given")):
+        (tmp_path / name).write_text(f"listen: {port}")
+    assert load_settings(None).listen.port == 0
+    monkeypatch.setenv("HOSTLER_CONFIG", "~/named")
+    assert load_settings(None).listen.port == 1
+    assert load_settings(tmp_path / "given").listen.port == 2
+    with pytest.raises(ConfigError, match="No such file"):
+        load_settings(tmp_path / "absent")
+
+
+def test_a_variant_overrides_its_model_which_overrides_the_defaults(read):
+    text = "defaults: {parallel: 1, replicas: 2, context: 64}\n"
+    text += "models: {m: {parallel: 2, replicas: 3, variants: [{source: a, parallel: 3}, b]}}"
+    values = [(each.parallel, each.replicas, each.context) for each in read(text).models["m"].variants]
+    assert values == [(3, 3, 64), (2, 3, 64)]
+
+
+def test_nothing_is_silently_retyped(read, tmp_path):
+    settings = read(
+        "api_keys: 0123\nmodels:\n  1.10: {source: ./no, aliases: yes, args: [on, 1e3, 010], env: {A: 1.0}}"
+    )
+    (variant,) = settings.models["1.10"].variants
+    assert (settings.api_keys, settings.models["1.10"].aliases) == (("0123",), ("yes",))
+    assert (variant.source, variant.args, variant.env) == (tmp_path / "no", ("on", "1e3", "010"), {"A": "1.0"})
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("idle_unload: 90", 90),
+        ("idle_unload: 1h 30m", 5400),
+        ("idle_unload: 2 Minutes", 120),
+        ("idle_unload: never", float("inf")),
+        ("memory: 1.5 GiB", 3 * 2**29),
+        ("memory: 2GB", 2 * 10**9),
+        ("context: 32k", 32768),
+        ("context: 32,768", 32768),
+        ("preload: Yes", True),
+        ("args: -t 4 --alias 'a b'", ("-t", "4", "--alias", "a b")),
+        ("args: ['$${HOME}']", ("${HOME}",)),
+    ],
+)
+def test_usual_spellings(read, line, expected):
+    assert getattr(read(f"defaults:\n  {line}").defaults, line.partition(":")[0]) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_windows_files_anchors_and_empty_sections(read, encoding):
+    text = "x-base: &base {parallel: 2}\t\r\nservers:\r\nlisten: '[::1]:1'\r\n"
+    text += "models:\r\n  \u00e9:\r\n    <<: *base\r\n    source: a\r\n"
+    settings = read(text.encode(encoding))
+    assert (settings.listen, settings.models["\u00e9"].variants[0].parallel) == (Address("::1", 1), 2)
+    assert replace(read("# nothing\n"), file=None) == Settings()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\nlisen: x", r"2: lisen: unknown key. Did you mean `listen`\?"),
+        (
+            "models:\n  m:\n    variants:\n      - source: a\n        replica: 2",
+            r"5: models.m.variants\[0\].replica: .*`replicas`",
+        ),
+        ("context: 5", "1: context: this key belongs under `defaults`"),
+        ("listen: 1\nlisten: 2", "2: listen: is already set on line 1"),
+        ("listen: localhost", "1: listen: .*localhost:7420"),
+        ("defaults:\n  parallel: 0", "2: defaults.parallel: .* from 1 to"),
+        ("defaults:\n  context: 32.000", "2: defaults.context: .*whole number"),
+        ("defaults:\n  engine: llama_server", r"2: defaults.engine: .*Did you mean `llama-server`\?"),
+        ("defaults:\n  idle_unload: soon", "2: defaults.idle_unload: .*like 30s"),
+        ("defaults:\n  idle_unload: 0", "2: defaults.idle_unload: .*never"),
+        ("memory: 24", "1: memory: .*Give it a unit"),
+        ("api_keys: ['${NOT_SET_ANYWHERE}']", r"1: api_keys\[0\]: .*NOT_SET_ANYWHERE is not set"),
+        ("api_keys:", "1: api_keys: is empty"),
+        ("api_keys: [${KEY}]", "1: api_keys: not valid YAML.*quotes"),
+        ("models:\n\tm: a", "2: m: not valid YAML.*tabs"),
+        ("models:\n  - m", "1: models: expected `key: value`"),
+        ("models:\n  m:", "2: models.m: has no variant"),
+        ("models:\n  m: {source: a, command: b}", "2: models.m: has both"),
+        ("models:\n  m: {command: a && b}", "2: models.m.command: no shell"),
+        ("models:\n  m: {server: stdio}\nservers: {studio: 'http://x'}", r"2: models.m.server: .*`studio`\?"),
+        ("models:\n  a: x\n  b: {source: y, aliases: a}", "3: models.b.aliases: 'a' already means"),
+        ("servers:\n  s: studio:8000", "2: servers.s: is not an http"),
+        ("servers:\n  s: {api_key: k}", "2: servers.s: needs a `url`"),
+        ("version: 2\nnew_key: 1", "1: version: .*Upgrade"),
+        ("defaults: &a\n  <<: *a", ".*merges itself"),
+        (b"\n# caf\xe9", "2: is not UTF-8"),
+    ],
+)
+def test_an_error_names_the_file_the_line_the_key_and_the_fix(read, text, message):
+    with pytest.raises(ConfigError, match=r"c\.yaml:" + message):
+        read(text)
+
+
+@given(st.data())
+def test_a_mangled_config_is_read_or_explained(tmp_path, data):
+    text = EXAMPLE.read_text().replace("\n#-", "\n").replace("${", "$${")
+    at = data.draw(st.integers(0, len(text)))
+    insert = data.draw(st.text(":-[]{}&*!|>'\"%@ \t\n\0~?,ax1", max_size=4))
+    (tmp_path / "c.yaml").write_text(text[:at] + insert + text[at + data.draw(st.integers(0, 30)) :])
+    try:
+        outcome = load_settings(tmp_path / "c.yaml")
+    except ConfigError as error:
+        outcome = re.match(r".*c\.yaml:\d+: ", str(error))
+    assert outcome
+
+
+def test_sources_of_one_model_share_a_name():
+    settings = with_sources(Settings(), ["mlx-community/Qwen3-8B-4bit", "/m/Qwen3-8B-Q4_K_M.gguf", "a/B-GGUF:Q8_0"])
+    assert {name: len(model.variants) for name, model in settings.models.items()} == {"qwen3-8b": 2, "b": 1}
+    assert settings.models["b"].variants[0].source == Repo("a/B-GGUF", "Q8_0")
+
+
+@pytest.mark.parametrize("command", ["check", "serve"])
+def test_a_command_reports_a_bad_config_in_one_line(lab, command):
+    (lab.folder / "bad.yaml").write_text("modles: {}")
+    result = lab.command(command, "--config", "bad.yaml")
+    assert (result.returncode, result.stderr) == (
+        1,
+        "hostler: bad.yaml:1: modles: unknown key. Did you mean `models`?\n",
+    )
+
+
+def test_check_takes_the_format_from_the_content_and_names_what_is_wrong(lab):
+    files.gguf(lab.folder / "weights.bin")
+    (lab.folder / "page.gguf").write_text("<html>")
+    text = "models:\n  a: {source: weights.bin, engine: mlx-lm}\n  b: page.gguf\n  c: {command: no-such-program}"
+    (lab.folder / "c.yaml").write_text(text)
+    result = lab.command("check", "--config", "c.yaml")
+    assert result.returncode == 1
+    assert "c.yaml:2: models.a.source: mlx-lm doesn't run GGUF models" in result.stderr
+    assert re.search("c.yaml:3: models.b: .*page.gguf is not a GGUF file", result.stderr)
+    assert "c.yaml:4: models.c.command: The program no-such-program was not found" in result.stderr
