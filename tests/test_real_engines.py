@@ -114,7 +114,7 @@ def test_a_real_llama_server_is_attached(lab):
         )
     refused = hostler.chat("smol", messages=[{"role": "user", "content": "word " * 300}])
     assert refused.json()["error"]["code"] == "context_length_exceeded"
-    assert hostler.metric("retries_total") is None  # it closes connections that it said it would keep
+    assert hostler.metric("retries_total") == 0  # it closes connections that it said it would keep
 
 
 def test_an_engine_that_cannot_start_is_quoted(lab):

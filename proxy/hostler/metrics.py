@@ -2,6 +2,8 @@
 
 from collections import Counter as Tally
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -21,20 +23,38 @@ def _labels(worker: Worker) -> tuple[str, str, str]:
     return worker.variant.model, worker.variant.format, worker.id
 
 
+@dataclass(frozen=True)
+class Series:
+    """The metrics of requests to one model in one format."""
+
+    time_to_first_token: Histogram
+    tokens_per_second: Histogram
+    duration: Histogram
+    queue: Histogram
+    prompt_tokens: Counter
+    cached_tokens: Counter
+    generation_tokens: Counter
+    retries: Counter
+
+
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         self._lost: set[tuple[str, str, str]] = set()
-        self.time_to_first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first output")
-        self.tokens_per_second = self._histogram("output_tokens_per_second", "Decoding speed", _TOKENS_PER_SECOND)
-        self.duration = self._histogram("request_duration_seconds", "From arrival to the end of the reply")
-        self.queue = self._histogram("queue_seconds", "Waiting for a worker, its load included")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached ones included")
-        self.cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that came from a cache")
-        self.generation_tokens = self._counter("generation_tokens", "Tokens generated")
-        self.requests = self._counter("requests", "Finished requests", (*_VARIANT, "api", "outcome"))
-        self.retries = self._counter("retries", "Tries that failed here and were made again")
+        self._families = Series(
+            self._histogram("time_to_first_token_seconds", "From arrival to the first output"),
+            self._histogram("output_tokens_per_second", "Decoding speed", _TOKENS_PER_SECOND),
+            self._histogram("request_duration_seconds", "From arrival to the end of the reply"),
+            self._histogram("queue_seconds", "Waiting for a worker, its load included"),
+            self._counter("prompt_tokens", "Prompt tokens, cached ones included"),
+            self._counter("cached_prompt_tokens", "Prompt tokens that came from a cache"),
+            self._counter("generation_tokens", "Tokens generated"),
+            self._counter("retries", "Tries that failed here and were made again"),
+        )
+        # Looking labels up costs more than counting does.
+        self.series = cache(self._series)
+        self.requests = cache(self._counter("requests", "Finished requests", (*_VARIANT, "api", "outcome")).labels)
         self._counter("resumes", "Broken replies that another worker finished")
         self._starts = self._counter("worker_starts", "Worker processes started")
         self._load = self._histogram("worker_load_seconds", "From a worker's spawn to its first token")
@@ -54,6 +74,9 @@ class Metrics:
 
     def worker_lost(self, worker: Worker) -> None:
         self._lost.add(_labels(worker))
+
+    def _series(self, model: str, kind: str) -> Series:
+        return Series(*(family.labels(model, kind) for family in vars(self._families).values()))
 
     def _counter(self, name: str, meaning: str, labels: tuple[str, ...] = _VARIANT) -> Counter:
         return Counter(f"hostler_{name}", meaning, labels, registry=self._registry)

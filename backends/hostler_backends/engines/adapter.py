@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 from typing import Any, ClassVar
 
 Fields = dict[str, Any]
@@ -55,7 +56,7 @@ class Adapter:
 
     model: str  # the name that the worker knows it by
 
-    @property
+    @cached_property
     def abilities(self) -> frozenset[Ability]:
         return frozenset(Ability)
 

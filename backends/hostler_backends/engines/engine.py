@@ -5,6 +5,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from typing import ClassVar
 
@@ -51,7 +52,7 @@ class Engine(Program):
         cache = kv_cache_bytes(self.info.shape, self.context, self.kv_bits)
         return self.info.weights_bytes + self.info.projector_bytes + cache
 
-    @property
+    @cached_property
     def abilities(self) -> frozenset[Ability]:
         if self.info.task is not Task.CHAT:
             return frozenset({Ability.EMBED if self.info.task is Task.EMBED else Ability.RERANK})

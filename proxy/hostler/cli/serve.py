@@ -18,7 +18,7 @@ from ..catalog import Catalog
 from ..config import Settings, load_settings, with_sources
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import download, missing_repos
-from ..text import LogFormatter, printable
+from ..logs import printable, set_up_logging
 from ..web.listen import check_exposure, listen
 from ..web.server import serve
 from . import CommandError
@@ -36,7 +36,8 @@ def run(arguments: Namespace) -> None:
     check_exposure(settings)
     sockets = listen(settings.listen)
     settings = replace(settings, listen=replace(settings.listen, port=sockets[0].getsockname()[1]))
-    _set_up_process()
+    set_up_logging()
+    _allow_many_connections()
     for notice in settings.notices:
         logging.getLogger("hostler").warning("%s", notice)
     _prepare(with_sources(replace(settings, models={}), arguments.sources))
@@ -44,11 +45,7 @@ def run(arguments: Namespace) -> None:
     uvloop.run(serve(settings, sockets, partial(_greet, settings)))
 
 
-def _set_up_process() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(LogFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("hostler").setLevel(logging.INFO)
+def _allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS starts with 256, and a stream takes two
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 8192)), hard))

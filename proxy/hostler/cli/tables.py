@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..text import printable
+from ..logs import printable
 
 
 def console() -> Console:

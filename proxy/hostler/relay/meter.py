@@ -1,15 +1,13 @@
 """Measures one request, and records it once at its end."""
 
-import logging
 import time
 from typing import Any
 
 from ..errors import HostlerError
 from ..fleet import Worker
-from ..metrics import Metrics
+from ..logs import write_line
+from ..metrics import Metrics, Series
 from ..upstream.chunks import Chunk, token_count
-
-log = logging.getLogger("hostler")
 
 
 class Meter:
@@ -29,7 +27,7 @@ class Meter:
 
     def leased(self, worker: Worker, waited: float) -> None:
         if self.worker:
-            self._metrics.retries.labels(self.model, self.worker.variant.format).inc()
+            self._metrics.series(self.model, self.worker.variant.format).retries.inc()
         self.worker = worker
         self._queued += waited
         self._reset()
@@ -56,36 +54,37 @@ class Meter:
         outcome = "cancelled" if client_left else error.culprit if error else "ok"
         labels = (self.model, self.worker.variant.format if self.worker else "")
         duration = time.monotonic() - self.arrived
-        self._metrics.requests.labels(*labels, self._api, outcome).inc()
+        self._metrics.requests(*labels, self._api, outcome).inc()
         line = f"request id={self.request_id} model={_word(self.model)}"
         if self.worker:
-            self._metrics.duration.labels(*labels).observe(duration)
-            self._metrics.queue.labels(*labels).observe(self._queued)
-            line += f" worker={_word(self.worker.id)}{self._record_tokens(labels)}{self._record_speed(labels)}"
+            series = self._metrics.series(*labels)
+            series.duration.observe(duration)
+            series.queue.observe(self._queued)
+            line += f" worker={_word(self.worker.id)}{self._record_tokens(series)}{self._record_speed(series)}"
         # An error's message may quote the prompt, so only its status and code go here.
         failure = f" status={error.status} error={_word(error.code[:40])}" if error else ""
-        log.info("%s time=%.3fs outcome=%s%s", line, duration, outcome, failure)
+        write_line("INFO", f"{line} time={duration:.3f}s outcome={outcome}{failure}")
 
-    def _record_tokens(self, labels: tuple[str, str]) -> str:
+    def _record_tokens(self, series: Series) -> str:
         if self.usage is None:
             return ""
         prompt, generated = token_count(self.usage, "prompt_tokens"), token_count(self.usage, "completion_tokens")
         cached = token_count(self.usage.get("prompt_tokens_details"), "cached_tokens")
-        self._metrics.prompt_tokens.labels(*labels).inc(prompt)
-        self._metrics.cached_tokens.labels(*labels).inc(cached)
-        self._metrics.generation_tokens.labels(*labels).inc(generated)
+        series.prompt_tokens.inc(prompt)
+        series.cached_tokens.inc(cached)
+        series.generation_tokens.inc(generated)
         return f" prompt_tokens={prompt} cached_tokens={cached} output_tokens={generated}"
 
-    def _record_speed(self, labels: tuple[str, str]) -> str:
+    def _record_speed(self, series: Series) -> str:
         if not self._outputs:
             return ""
-        self._metrics.time_to_first_token.labels(*labels).observe(self._first - self.arrived)
+        series.time_to_first_token.observe(self._first - self.arrived)
         words = f" ttft={self._first - self.arrived:.3f}s"
         tokens = token_count(self.usage, "completion_tokens") or self._outputs
         # A token that showed no text, such as the end-of-reply one, came with the finish reason.
         seconds = (self._finished if tokens > self._outputs else self._last) - self._first
         if tokens > 1 and seconds > 0:
-            self._metrics.tokens_per_second.labels(*labels).observe((tokens - 1) / seconds)
+            series.tokens_per_second.observe((tokens - 1) / seconds)
             words += f" tokens/s={(tokens - 1) / seconds:.1f}"
         return words
 

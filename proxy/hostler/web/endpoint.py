@@ -14,6 +14,7 @@ from .responder import Responder
 log = logging.getLogger("hostler")
 
 MAX_BODY_BYTES = 64 * 2**20
+_UNWATCHED_SECONDS = 0.02  # a timer is cheaper than a task, and keeps the task off the way to the first token
 
 
 class Endpoint:
@@ -46,6 +47,8 @@ class Endpoint:
 class _Client:
     """Inside its `with` block, a client that hangs up cancels the request, wherever that is waiting."""
 
+    _watcher: asyncio.TimerHandle | asyncio.Task[None]
+
     def __init__(self, receive: Receive) -> None:
         self.left = False
         self._receive = receive
@@ -65,10 +68,13 @@ class _Client:
                 return b"".join(parts)
 
     def __enter__(self) -> None:
-        self._watcher = asyncio.create_task(self._watch(asyncio.current_task()))
+        self._watcher = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._begin, asyncio.current_task())
 
     def __exit__(self, *exception: object) -> None:
         self._watcher.cancel()
+
+    def _begin(self, request: asyncio.Task[object] | None) -> None:
+        self._watcher = asyncio.create_task(self._watch(request))
 
     async def _watch(self, request: asyncio.Task[object] | None) -> None:
         await self._receive()  # after the body, only a disconnect can come
