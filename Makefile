@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt --compile-bytecode
 
-.PHONY: run test test-fast lint bench constraints
+.PHONY: run test test-fast lint bench bench-models constraints
 
 run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" adds to the command
 	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
@@ -23,6 +23,11 @@ lint: .venv/.dev
 
 bench: .venv/.dev .tools/peers/.done  ## The proxy's own cost, beside smg and vllm-router
 	$(BIN)/python benchmarks/overhead.py --peers .tools/peers/bin $(ARGS)
+
+bench-models: .venv/.test  ## Reading headers, memory estimates and swapping; needs llama-server and ollama on PATH
+	PYTHONPATH=tests $(BIN)/python benchmarks/headers.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/memory.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/swapping.py
 
 constraints: | $(filter .tools/%,$(UV))  ## Pin the newest versions that pyproject.toml allows
 	"$(UV)" pip compile pyproject.toml --all-extras --universal --python-version 3.11 --upgrade --quiet \

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import uvloop
 
-from running import answers, free_port, running
+from running import answers, conclude, free_port, running
 from workloads import KEY, one_round
 
 PEERS = {"smg": ["smg", "launch"], "vllm-router": ["vllm-router"]}
@@ -70,9 +70,7 @@ def main() -> None:
     print(f"{'ratio to the better peer':24}" + "".join(f"{ratio:12.2f}" for ratio in ratios.values()))
     targets = {f"{key} ratio <= 1": ratios[key] <= 1 for key in ("ttft_us", "agent_us")}
     targets[f"rss_mb < {MAX_RSS_MB}"] = ours["rss_mb"] < MAX_RSS_MB
-    for target, met in targets.items():
-        print(f"{'met' if met else 'MISSED'}: {target}")
-    sys.exit(not all(targets.values()))
+    conclude(targets)
 
 
 if __name__ == "__main__":

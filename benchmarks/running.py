@@ -1,11 +1,15 @@
 """Runs a server for the length of a `with` block, on loopback."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
+import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 
@@ -50,3 +54,27 @@ def answers(port: int, path: str, **request):
         return False
 
     return test
+
+
+@contextmanager
+def hostler(**config):
+    """Gives an HTTP client for it."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "config.yaml")
+        file.write_text(json.dumps({"listen": f"127.0.0.1:{port}", "discover": False, **config}))
+        with (
+            running([sys.executable, "-m", "hostler", "serve", "--config", file], answers(port, "/health")),
+            client(port) as http,
+        ):
+            yield http
+
+
+def client(port: int) -> httpx.Client:
+    return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False, verify=False)
+
+
+def conclude(targets: dict[str, bool]) -> None:
+    for target, met in targets.items():
+        print(f"{'met' if met else 'MISSED'}: {target}")
+    sys.exit(not all(targets.values()))

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from hostler.budget import Budget
 from hostler.config import load_settings
 from hostler.errors import HostlerError
 from hostler.inventory.assembly import DEFAULT_ORDER, Assembly
@@ -14,6 +15,7 @@ from hostler_backends.models.info import Format, ModelError, Task
 from support import files
 
 CONFIG = """
+discover: false
 models:
   qwen: {aliases: [gpt-4o, "claude-*"], engine: llama-cpp-python, variants: [mlx, q.gguf]}
   Qwen: {command: sh, aliases: "*-mini"}
@@ -39,7 +41,7 @@ def catalog(tmp_path, monkeypatch):
     listing = Listing(
         "http://a/v1", {name: Listed(name) for name in ("mixed", "small", "llama:8b", "phi:latest")}, None
     )
-    return Assembly(load_settings(tmp_path / "c.yaml"), {"a": listing, "b": listing}).catalog()
+    return Assembly(load_settings(tmp_path / "c.yaml"), Budget.of(2**40), {"a": listing, "b": listing}).catalog()
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,7 @@ def test_windows_files_anchors_and_empty_sections(read, encoding):
         ("servers:\n  s: {api_key: k}", "2: servers.s: needs a `url`"),
         ("version: 2\nnew_key: 1", "1: version: .*Upgrade"),
         ("defaults: &a\n  <<: *a", ".*merges itself"),
+        ("defaults:\n  args: -t\xa04", "2: holds a no-break space"),
         (b"\n# caf\xe9", "2: is not UTF-8"),
     ],
 )

@@ -19,6 +19,7 @@ QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 QUESTION_TOKENS = 24
 COUNTING = "1, 2, 3, 4,"
 END_OF_REPLY = "2"
+DIGITS = {"type": "string", "pattern": r"^\d+$"}  # llama.cpp's grammars have no \d
 
 
 @pytest.fixture(scope="module", params=["llama-server", "llama-cpp-python", "mlx-lm"])
@@ -164,6 +165,7 @@ def test_no_field_makes_the_engine_fetch_a_url(hostler):
         {"chat_template_kwargs": 5},
         {"tools": [{"type": "function"}]},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nonsense"}}}},
+        {"max_tokens": 8, "response_format": {"type": "json_schema", "json_schema": {"schema": DIGITS}}},
         {"messages": [{"role": "user", "content": [{"type": "nonsense"}]}]},
         {"messages": [QUESTION[0], {"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
     ],

@@ -1,5 +1,7 @@
 """Keys, hosts and origins."""
 
+import re
+
 import pytest
 
 from support.harness import client
@@ -68,7 +70,7 @@ def test_allowed_origins_get_cors(http, origin):
 def test_listening_beyond_loopback_needs_keys_or_consent(lab):
     config = lab.folder / "config.yaml"
     config.write_text("listen: 0.0.0.0:7420")
-    assert "open_to_network" in lab.command("check", "--config", config).stderr
+    assert re.search("config.yaml:1: listen: .*open_to_network", lab.command("check", "--config", config).stderr)
     for consent in ("open_to_network: true", "api_keys: k"):
         config.write_text(f"listen: 0.0.0.0:7420\n{consent}")
         assert lab.command("check", "--config", config).returncode == 0

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 from support.harness import alive, text_of, wait_until
 
@@ -26,9 +27,10 @@ def test_a_worker_is_ready_only_after_a_token_and_cold_requests_share_its_load(l
 
 
 def test_a_command_that_only_embeds_gets_ready(lab):
-    hostler = lab.serving(lab.scripted(only="/embeddings"))
+    hostler = lab.serving(lab.scripted(only="/embeddings"), replicas=3)
     assert hostler.http.post("/v1/embeddings", json={"model": "m", "input": "x"}).status_code == 200
     assert hostler.chat().json()["error"]["code"] == "unsupported"
+    assert len(hostler.workers()) == 1  # its replicas would say the same
 
 
 def test_a_worker_that_never_produces_a_token_is_given_up(lab):
@@ -60,6 +62,7 @@ def test_a_variant_that_will_not_start_yields_to_the_next_unless_it_is_pinned(la
     assert hostler.chat().headers["x-hostler-format"] == "gguf"
     assert broken.seen("start")
     assert hostler.chat("m:mlx").status_code == 503
+    assert hostler.chat(script={"status": 429}).status_code == 429  # the other's start error doesn't hide it
 
 
 def test_a_crashed_worker_restarts_by_itself(lab):
@@ -147,3 +150,12 @@ def test_an_idle_worker_is_unloaded_and_a_pinned_one_is_not(lab):
     hostler = lab.hostler(defaults={"idle_unload": "100ms"}, models=models)
     assert hostler.chat("kept").status_code == hostler.chat().status_code == 200
     wait_until(lambda: [each["model"] for each in hostler.workers()] == ["kept"])
+
+
+def test_a_running_worker_outlives_its_programs_file(lab):
+    program = lab.folder / "python"
+    program.symlink_to(sys.executable)
+    hostler = lab.hostler(models={"m": {"command": [str(program), *lab.scripted().command()[1:]]}})
+    assert hostler.chat().status_code == 200
+    program.unlink()
+    assert [hostler.chat(name).status_code for name in ("typo", "m")] == [404, 200]

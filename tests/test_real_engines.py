@@ -11,7 +11,7 @@ import pytest
 
 from support import real
 from support.harness import free_port, stop, text_of, wait_until
-from test_contract import END_OF_REPLY, QUESTION
+from test_contract import END_OF_REPLY, QUESTION, QUESTION_TOKENS
 
 pytestmark = pytest.mark.engines
 
@@ -81,7 +81,10 @@ def test_several_choices_on_llama_server_have_their_usage_added_up(lab):
     hostler = lab.hostler(models={"m": real.chat_variant("llama-server", context=256)})
     reply = hostler.chat(messages=QUESTION, n=2, max_tokens=3, logit_bias={END_OF_REPLY: -100}).json()
     assert [choice["index"] for choice in reply["choices"]] == [0, 1]
-    assert reply["usage"]["completion_tokens"] == 6
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (QUESTION_TOKENS, 6)
+    several = {"model": "m", "prompt": ["Hi", "one two three"], "max_tokens": 1}
+    usage = hostler.http.post("/v1/completions", json=several).json()["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (4, 2)
 
 
 def test_requests_that_overflow_llama_servers_shared_context_are_served_in_turn(lab, later):

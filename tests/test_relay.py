@@ -148,6 +148,27 @@ def test_a_broken_stream_ends_in_an_error_event(hostler, how):
     assert hostler.chat(script={"break_after": 2, "break_by": how}).status_code == 502
 
 
+def test_a_stream_that_ends_with_a_choice_missing_is_broken(hostler):
+    assert hostler.chat(n=2, script={"raw": [chunk({"content": "one"}, "stop")]}).status_code == 502
+
+
+def test_events_without_choices_pass_through(hostler):
+    usage = 'event: message\ndata: {"usage": {"completion_tokens": 1}}\n\n'
+    raw = ['data: {"choices": [], "citations": ["x"]}\n\n', chunk({"content": "one"}, "stop"), usage]
+    first, _, last, _ = events_of(
+        hostler.chat(stream=True, stream_options={"include_usage": True}, script={"raw": raw})
+    )
+    assert (first["citations"], last["usage"]) == (["x"], {"completion_tokens": 1})
+
+
+def test_half_a_character_or_an_infinity_loses_nothing_else(hostler, worker):
+    messages = [{"role": "user", "content": "cut \ud83d"}]
+    raw = [chunk({"content": "one\ud83d"}, "stop", score=float("-inf"))]
+    body = json.dumps({"model": "m", "messages": messages, "script": {"raw": raw}})
+    assert text_of(hostler.http.post("/v1/chat/completions", content=body)) == "one\ufffd"
+    assert worker.seen("request")[-1]["body"]["messages"][0]["content"] == "cut \ufffd"
+
+
 def test_a_stream_that_is_not_json_ends_in_an_error_event(hostler):
     raw = [chunk({"content": "one"}) + "data: {broken\n\n" + chunk({}, "stop")]
     assert "error" in events_of(hostler.chat(stream=True, script={"raw": raw}))[-1]

@@ -6,25 +6,35 @@ import pytest
 
 from hostler.config import VariantSettings
 from hostler.errors import unavailable
+from hostler.fleet.actions import Drain, Grant, Reject, Start, Stop, Wake
 from hostler.fleet.fleet import backoff
-from hostler.fleet.scheduler import Grant, Reject, Snapshot, Start, Stop, Wake, plan
+from hostler.fleet.scheduler import Snapshot, plan
 from hostler.fleet.states import Pool, State, Ticket, Waiter, Worker
 from hostler.variants import Variant
 from hostler_backends.models.info import Format
+from hostler_backends.models.memory import Footprint
 
-NOW = 100
+NOW, BUDGET, SWAP_AFTER = 100, 10, 10
 
 
-def pool(name, *workers, rank=0, parallel=2, attached=False, **settings):
+def pool(name, *workers, rank=0, parallel=2, attached=False, size=0, shared=0, used=NOW - 1, **settings):
     """Each worker is a state, or a number of requests on a ready one."""
     settings = VariantSettings(**{"idle_unload": float("inf"), **settings})
     server = SimpleNamespace(name="box") if attached else None
     result = Pool(
-        Variant(model=name, settings=settings, format=Format.GGUF, parallel=parallel, rank=rank, server=server)
+        Variant(
+            model=name,
+            settings=settings,
+            format=Format.GGUF,
+            parallel=parallel,
+            rank=rank,
+            server=server,
+            footprint=Footprint(size, shared),
+        )
     )
     for number, each in enumerate(workers):
         state, load = (each, 0) if isinstance(each, State) else (State.READY, each)
-        result.workers.append(Worker(f"{name}{number}", result, state, last_used=NOW - 1, in_flight=load))
+        result.workers.append(Worker(f"{name}{number}", result, state, last_used=used, ready_at=0, in_flight=load))
     return result
 
 
@@ -41,13 +51,15 @@ def decide(waiters, *pools, now=NOW):
                 return f"{waiters.index(who)} gets {error.code}"
             case Start(which):
                 return f"start {which.variant.model}"
+            case Drain(worker):
+                return f"drain {worker.id}"
             case Stop(worker):
                 return f"stop {worker.id}"
             case Wake(at):
                 return f"wake at {at}"
 
     pools = dict.fromkeys([*pools, *(each for who in waiters for each in who.pools if each.managed)])
-    return [words(action) for action in plan(Snapshot(waiters, pools), now)]
+    return [words(action) for action in plan(Snapshot(waiters, pools, BUDGET, SWAP_AFTER), now)]
 
 
 def test_requests_for_a_cold_model_share_as_few_loads_as_hold_them():
@@ -79,8 +91,9 @@ def test_a_full_variant_spills_but_never_loads_another():
 
 def test_a_crashed_worker_restarts_when_its_backoff_is_over():
     a = pool("a")
-    a.wanted, a.start_at = 1, NOW + 4
-    assert decide([waiter(a)]) == ["wake at 104"]
+    a.wanted, a.failed_at, a.start_at = 1, NOW, NOW + 4
+    assert decide([], a) == ["wake at 104"]
+    assert decide([waiter(a)]) == ["wake at 102"]  # a request waits less
     assert decide([], a, now=NOW + 4) == ["start a"]
     assert [backoff(failures) for failures in (1, 2, 3, 4, 10_000)] == [0, 1, 2, 4, 30]
 
@@ -123,3 +136,62 @@ def test_only_an_idle_worker_expires():
 def test_an_illegal_transition_raises():
     with pytest.raises(RuntimeError):
         pool("a", State.STOPPING).workers[0].become(State.READY)
+
+
+def test_the_least_recently_used_idle_worker_leaves_and_must_exit_first():
+    old, new, wanted = pool("old", 0, size=4, used=1), pool("new", 0, size=4), pool("c", size=4)
+    assert decide([waiter(wanted)], new, old) == ["drain old0", "stop old0", "wake at 110"]
+    old.workers[0].become(State.STOPPING)
+    assert decide([waiter(wanted)], new, old) == []
+    old.workers.clear()
+    assert decide([waiter(wanted)], new, old) == ["start c"]
+
+
+def test_a_small_model_stays_if_the_large_one_must_go_anyway():
+    small, large = pool("small", 0, size=1, used=1), pool("large", 0, size=8)
+    assert decide([waiter(pool("c", size=8))], small, large)[:-1] == ["drain large0", "stop large0"]
+
+
+def test_two_waiters_do_not_spend_one_victims_memory_twice():
+    a, b, c = pool("a", 0, size=8), pool("b", size=8), pool("c", size=8)
+    assert decide([waiter(b), waiter(c)], a)[:-1] == ["drain a0", "stop a0"]
+    assert decide([waiter(b), waiter(c)])[:-1] == ["start b"]
+
+
+def test_nobody_is_evicted_in_vain_and_a_loading_worker_is_no_victim():
+    idle, loading = pool("idle", 0, size=2), pool("loading", State.STARTING, size=8)
+    assert decide([waiter(pool("c", size=8), arrived=0)], idle, loading) == []
+
+
+def test_requests_for_the_loaded_model_go_first_until_swap_after():
+    a, b = pool("a", 0, size=8), pool("b", size=8)
+    assert decide([waiter(b, arrived=NOW - 9), waiter(a)]) == ["1 to a0", "wake at 101"]
+    assert decide([waiter(b, arrived=NOW - 10), waiter(a)]) == ["1 to a0", "drain a0"]
+
+
+def test_a_model_that_was_just_loaded_gets_its_turn():
+    a = pool("a", 1, size=8)
+    a.workers[0].ready_at = NOW - 3
+    assert decide([waiter(pool("b", size=8), arrived=0)], a) == ["wake at 107"]
+
+
+def test_older_requests_for_a_drained_model_do_not_undo_the_swap():
+    a, b = pool("a", size=8), pool("b", size=8)
+    a.yielded_at = NOW - 1
+    assert decide([waiter(a, arrived=0), waiter(b, arrived=50)]) == ["start b", "wake at 109"]
+
+
+def test_a_small_model_passes_a_waiting_one_only_with_memory_that_it_does_not_need():
+    draining = pool("a", State.DRAINING, size=6)
+    draining.workers[0].in_flight = 1
+    assert decide([waiter(pool("b", size=8), arrived=0), waiter(pool("c", size=2))], draining) == ["start c"]
+    assert decide([waiter(pool("b", size=8), arrived=0), waiter(pool("c", size=3))], draining) == ["wake at 110"]
+
+
+def test_a_pinned_worker_is_never_evicted_and_whoever_it_shuts_out_is_told_at_once():
+    assert decide([waiter(pool("b", size=4))], pool("a", 0, size=8, pinned=True)) == ["0 gets memory_pinned"]
+
+
+def test_a_further_replica_takes_only_free_memory_and_shares_mapped_weights():
+    assert decide([waiter(pool("a", 2, size=4, replicas=2))], pool("b", 0, size=4)) == []
+    assert decide([waiter(pool("a", 2, size=1, shared=8, replicas=2))]) == ["start a"]

@@ -61,10 +61,17 @@ def test_a_server_joins_leaves_and_changes_its_list_and_is_never_made_to_load(la
 
 
 def test_a_name_that_a_server_has_just_added_is_found_at_once(lab):
-    server = lab.scripted(models=[]).run()
+    server = lab.scripted().run()
     hostler = lab.hostler(servers={"box": {"url": server.url, "refresh": "1h"}})
-    server.follow(models=["new:latest"])
-    assert hostler.chat("new").status_code == 200
+    with hostler.stream(script={"gate": "never", "gate_after": 1}):
+        server.follow(models=["m", "new:latest"])
+        assert hostler.chat("new").status_code == 200
+
+
+def test_a_server_that_lists_a_model_and_does_not_have_it_leaves_the_rotation(lab):
+    hostler = lab.hostler(servers={"box": lab.scripted(status=404).run().url})
+    assert [hostler.chat().status_code for _ in range(3)] == [502] * 3
+    assert hostler.workers("failing")
 
 
 def test_a_server_gets_no_bonus_for_being_up_and_takes_the_overflow(lab, later):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
+from hostler_backends.discovery import Skipped
 from hostler_backends.engines.adapter import Ability
 from hostler_backends.models.info import Format
 from hostler_backends.models.names import QUANTIZATION
@@ -51,6 +52,8 @@ class Choice:
             return able
         if hopes := [v for v in self.variants if v.problem and (v.adapter is None or needs <= v.adapter.abilities)]:
             problems = " ".join(dict.fromkeys(str(variant.problem) for variant in hopes))
+            if all(variant.too_large for variant in hopes):
+                raise HostlerError(400, "model_too_large", f"{self.model.name} doesn't fit. {problems}", param="model")
             raise unavailable("model_unavailable", f"{self.model.name} can't be served now. {problems}", retry_after=5)
         lacks = (
             f"{variant.format} on {adapter.name} can't {min(needs - adapter.abilities, key=_ABILITY_ORDER.index)}"
@@ -61,7 +64,8 @@ class Choice:
 
 
 class Catalog:
-    def __init__(self, models: Iterable[Model] = ()) -> None:
+    def __init__(self, models: Iterable[Model] = (), skipped: Sequence[Skipped] = ()) -> None:
+        self.skipped = skipped
         self.models = {model.name: model for model in models}
         self._exact = dict(self.models)
         self._patterns: list[tuple[str, Model]] = []
@@ -89,6 +93,13 @@ class Catalog:
             return Choice(model, pinned)
         pins = dict.fromkeys(f"{model.name}:{each}" for variant in model.variants for each in variant.pins)
         raise _not_found(f"{model.name} has no variant {pin!r}. Ask for {model.name}, or pin {', '.join(pins)}.")
+
+    def named(self, name: str) -> Sequence[Variant]:
+        """Like `choose`, with nothing for a name that is not found."""
+        try:
+            return self.choose(name).variants
+        except HostlerError:
+            return ()
 
     def _resolve(self, name: str) -> tuple[Model, str]:
         """A name may hold a colon itself, so each way of matching tries it whole before splitting off a pin."""
@@ -119,7 +130,7 @@ class Catalog:
 
     def _suggest(self, name: str) -> str:
         if not self.models:
-            return "Hostler has no models. Start it with `hostler serve SOURCE`, or add one to the config."
+            return "Hostler has no models. Get one with `hostler pull REPO`, or add one to the config."
         name = name.casefold()
         near = get_close_matches(name, self._folded) or [known for known in self._folded if name in known][:3]
         if near:

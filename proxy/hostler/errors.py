@@ -16,6 +16,7 @@ class Retry(Enum):
     """How a further try could succeed."""
 
     ELSEWHERE = auto()
+    OTHER_VARIANT = auto()
     LARGER = auto()  # on a variant with more context
     ALONE = auto()  # with a worker to itself
 

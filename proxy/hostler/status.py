@@ -20,13 +20,17 @@ def _variant(variant: Variant) -> dict[str, Any]:
         "context": variant.context,
         "parallel": variant.parallel,
         "replicas": 1 if variant.server else variant.settings.replicas,
-        "memory_bytes": variant.memory_bytes,
+        "task": variant.info.task if variant.info else None,
+        "weights_bytes": variant.info.weights_bytes if variant.info else None,
+        "memory_bytes": variant.footprint.of(1),
+        "fits": not variant.too_large,
         "problem": variant.problem,
     }
 
 
 def worker_status(worker: Worker) -> dict[str, Any]:
     variant = worker.variant
+    first = worker.pool.workers[:1] == [worker]  # it carries the weights that its replicas share
     return {
         "id": worker.id,
         "model": variant.model,
@@ -37,5 +41,5 @@ def worker_status(worker: Worker) -> dict[str, Any]:
         "in_flight": worker.in_flight,
         "parallel": variant.parallel,
         "context": variant.context,
-        "memory_bytes": variant.memory_bytes,
+        "memory_bytes": variant.footprint.of(1) if first else variant.footprint.each,
     }

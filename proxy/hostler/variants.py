@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from hostler_backends.engines import ENGINES, choose_engine
 from hostler_backends.engines.adapter import Adapter
 from hostler_backends.engines.command import Command
-from hostler_backends.models.info import Format, ModelError, ModelInfo, Task
+from hostler_backends.engines.engine import Engine
+from hostler_backends.machine import Gpu
+from hostler_backends.models.info import Format, ModelError, ModelInfo
+from hostler_backends.models.memory import Footprint
 
 from .config import ServerSettings, VariantSettings
 
 DEFAULT_PARALLEL = 4
-DEFAULT_CONTEXT = 32_768
-_EMBEDDING_CONTEXT = 8192  # an input is read in one batch, whose buffers grow with the square of this
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Variant:
     server: Server | None = None
     parallel: int | None = None  # None is no limit
     context: int | None = None  # None is unknown
-    memory_bytes: int = 0
+    footprint: Footprint = Footprint()  # noqa: RUF009 - frozen
+    too_large: bool = False  # for the memory budget
     rank: int = 0  # a lower one is preferred, and equal ones share the load
 
     @property
@@ -54,6 +56,15 @@ class Variant:
         if self.server:
             return f"{self.adapter.model if self.adapter else self.model} on {self.server.name}"
         return self.settings.command[0] if self.settings.command else str(self.settings.source)
+
+    def on(self, engine: Engine) -> "Variant":
+        footprint = engine.footprint if self.settings.memory is None else Footprint(self.settings.memory)
+        return replace(self, adapter=engine, parallel=engine.slots, context=engine.context, footprint=footprint)
+
+    def with_context(self, tokens: int) -> "Variant":
+        """At most the model's own limit."""
+        assert isinstance(self.adapter, Engine)
+        return self.on(replace(self.adapter, context=min(tokens, self.adapter.info.context_length or tokens)))
 
     def runs_like(self, other: "Variant") -> bool:
         """Whether a worker started for one can serve the other."""
@@ -85,11 +96,11 @@ def from_command(model: str, settings: VariantSettings, command: tuple[str, ...]
         adapter=Command(model=settings.model or model, args=command + settings.args),
         parallel=settings.parallel or DEFAULT_PARALLEL,
         context=settings.context,
-        memory_bytes=settings.memory or 0,
+        footprint=Footprint(settings.memory or 0),
     )
 
 
-def from_file(model: str, settings: VariantSettings, info: ModelInfo) -> Variant:
+def from_file(model: str, settings: VariantSettings, info: ModelInfo, gpu: Gpu | None) -> Variant:
     variant = Variant(model=model, settings=settings, format=info.format, info=info)
     wanted = settings.engine
     if wanted and "engine" in settings.inherited and ENGINES[wanted].format is not info.format:
@@ -100,14 +111,20 @@ def from_file(model: str, settings: VariantSettings, info: ModelInfo) -> Variant
         engine = choose_engine(info.format, info.task, wanted, environment(settings))
     except ModelError as error:
         return replace(variant, problem=str(error))
-    context = settings.context or (DEFAULT_CONTEXT if info.task is Task.CHAT else _EMBEDDING_CONTEXT)
-    adapter = engine(
-        model=model,
+    return on_engine(variant, engine, info, gpu)
+
+
+def on_engine(variant: Variant, kind: type[Engine], info: ModelInfo, gpu: Gpu | None) -> Variant:
+    """Where the settings give no context, the budget chooses one afterwards."""
+    settings = variant.settings
+    parallel = settings.parallel or DEFAULT_PARALLEL
+    engine = kind(
+        model=variant.model,
         info=info,
-        context=min(context, info.context_length or context),
-        parallel=settings.parallel or DEFAULT_PARALLEL,
+        context=0,
+        parallel=parallel,
         kv_bits=settings.kv_bits,
         args=settings.args,
+        gpu=gpu,
     )
-    memory = settings.memory or adapter.memory_bytes
-    return replace(variant, adapter=adapter, parallel=adapter.slots, context=adapter.context, memory_bytes=memory)
+    return variant.on(engine).with_context(settings.context or 1)

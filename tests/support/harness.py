@@ -108,7 +108,7 @@ class Hostler:
         folder = lab.new_folder()
         folder.mkdir()
         self.config, self._log = folder / "config.yaml", folder / "log"
-        self.config.write_text(yaml.safe_dump({"listen": "127.0.0.1:0", **config}, sort_keys=False))
+        self.config.write_text(yaml.safe_dump({"listen": "127.0.0.1:0", "discover": False, **config}, sort_keys=False))
         with self._log.open("w") as log:
             command = [*HOSTLER, "serve", "--config", self.config, *arguments]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=lab.env | (env or {}), cwd=folder)

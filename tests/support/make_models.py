@@ -6,6 +6,7 @@ The last part of PATH says which one. It runs as a program, so that the tests' o
 import json
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import gguf
@@ -71,7 +72,10 @@ def chat_gguf(source: Path, out: Path, quant: Q) -> None:
     writer.add_head_count_kv(kv_heads)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_rope_dimension_count(config["hidden_size"] // heads)
+    head = config.get("head_dim", config["hidden_size"] // heads)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_rope_dimension_count(head)
     writer.add_vocab_size(config["vocab_size"])
 
     vocabulary = tokenizer["model"]["vocab"]
@@ -135,18 +139,44 @@ def bert_gguf(source: Path, out: Path, reranks: bool) -> None:
     finish(writer)
 
 
-def chat_mlx(source: Path, out: Path, quantize: bool) -> None:
+def chat_mlx(source: Path, out: Path) -> None:
     from mlx_lm import convert
 
     # MLX's CPU backend is fastest in float32.
-    convert(str(source), str(out), quantize=quantize, q_bits=4, q_group_size=64, dtype="float32")
+    convert(str(source), str(out), quantize=True, q_bits=4, q_group_size=64, dtype="float32")
+
+
+def wide_checkpoint(out: Path) -> Path:
+    """Random weights with a large model's KV cache and a small one's compute, to test memory estimates on a CPU."""
+    from safetensors.numpy import save_file
+
+    shutil.copytree(fetch(CHAT), out, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 8, "head_dim": 128}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 16}
+    config = json.loads((out / "config.json").read_text()) | sizes
+    (out / "config.json").write_text(json.dumps(config))
+    layer = {f"self_attn.{each}_proj": (2048, 128) for each in "qkv"} | {"self_attn.o_proj": (128, 2048)}
+    layer |= {"mlp.gate_proj": (256, 128), "mlp.up_proj": (256, 128), "mlp.down_proj": (128, 256)}
+    layer |= {"input_layernorm": (128,), "post_attention_layernorm": (128,)}
+    shapes = {f"layers.{n}.{name}": shape for n in range(8) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (config["vocab_size"], 128), "norm": (128,)}
+    random = np.random.default_rng(0)
+    tensors = {f"model.{name}.weight": random.normal(0, 0.02, shape).astype("f4") for name, shape in shapes.items()}
+    save_file(tensors, out / "model.safetensors")
+    return out
+
+
+def wide_gguf(out: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        chat_gguf(wide_checkpoint(Path(folder)), out, Q.Q8_0)
 
 
 RECIPES = {
+    "wide-fp32": wide_checkpoint,
+    "wide-Q8_0.gguf": wide_gguf,
     "SmolLM2-135M-Instruct-Q8_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q8_0),
     "SmolLM2-135M-Instruct-Q4_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q4_0),
-    "SmolLM2-135M-Instruct-fp32": lambda out: chat_mlx(fetch(CHAT), out, quantize=False),
-    "SmolLM2-135M-Instruct-4bit": lambda out: chat_mlx(fetch(CHAT), out, quantize=True),
+    "SmolLM2-135M-Instruct-4bit": lambda out: chat_mlx(fetch(CHAT), out),
     "all-MiniLM-L6-v2-F32.gguf": lambda out: bert_gguf(fetch(EMBED), out, reranks=False),
     "ms-marco-MiniLM-L6-v2-F32.gguf": lambda out: bert_gguf(fetch(RERANK), out, reranks=True),
 }

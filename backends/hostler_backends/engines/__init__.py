@@ -15,6 +15,10 @@ ENGINES: Mapping[str, type[Engine]] = {engine.name: engine for engine in (MlxLm,
 _TASK_WORDS = {Task.CHAT: "chat", Task.EMBED: "embedding", Task.RERANK: "reranking"}
 
 
+def able_engines(kind: Format, task: Task) -> list[type[Engine]]:
+    return [engine for engine in ENGINES.values() if engine.format is kind and task in engine.tasks]
+
+
 def choose_engine(kind: Format, task: Task, wanted: str | None, env: Mapping[str, str]) -> type[Engine]:
     candidates = [engine for engine in ENGINES.values() if engine.format is kind]
     if wanted:
@@ -22,7 +26,7 @@ def choose_engine(kind: Format, task: Task, wanted: str | None, env: Mapping[str
             names = " or ".join(engine.name for engine in candidates)
             raise ModelError(f"{wanted} doesn't run {kind.upper()} models. Set `engine` to {names}, or leave it out.")
         candidates = [ENGINES[wanted]]
-    able = [engine for engine in candidates if task in engine.tasks]
+    able = [engine for engine in able_engines(kind, task) if engine in candidates]
     if not able:
         raise ModelError(
             f"{candidates[0].name} doesn't run {_TASK_WORDS[task]} models. Use a GGUF build on llama-server."
@@ -38,3 +42,8 @@ def adapter_for_listing(model: str, owned_by: object) -> tuple[Adapter, Format]:
     if owned_by == "llamacpp":
         return LlamaServerApi(model=model), Format.GGUF
     return Adapter(model=model), Format.OTHER
+
+
+def listing_interrupts(owned_by: object) -> bool:
+    """Any second request to llama_cpp.server, even for its model list, ends its live stream."""
+    return owned_by == "me"

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 Fields = dict[str, Any]
-"""A request's top-level fields. Token limits, `stop`, `top_k` and `seed` are decoded; the rest may be `msgspec.Raw`."""
+"""A request's top-level fields. Token limits, `stop`, `top_k`, `seed`, `n` and a list of prompts are decoded."""
 
 
 class Ability(StrEnum):
@@ -22,6 +22,7 @@ class Ability(StrEnum):
     JSON = "follow a response_format"
     CHOICES = "give several choices"
     LOGPROBS = "report logprobs"
+    ECHO = "take `echo` or `suffix`"
 
 
 class Cause(Enum):
@@ -40,6 +41,7 @@ class Probe:
     fields: Fields
 
 
+_TOO_LONG = ("context_length_exceeded", "exceed_context_size_error", "maximum context length")  # the last is vLLM's
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
 CHAT_PROBE = Probe("/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **_ONE_TOKEN})
 TEXT_PROBE = Probe("/completions", {"prompt": "Hi", **_ONE_TOKEN})
@@ -64,8 +66,8 @@ class Adapter:
         return {**fields, "model": self.model}
 
     def cause(self, error: Mapping[str, Any]) -> Cause | None:
-        too_long = error.get("code") == "context_length_exceeded" or error.get("type") == "exceed_context_size_error"
-        return Cause.TOO_LONG if too_long else None
+        said = f"{error.get('code')} {error.get('type')} {error.get('message')}"
+        return Cause.TOO_LONG if any(words in said for words in _TOO_LONG) else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,9 @@ from typing import ClassVar
 
 import msgspec
 
+from ..machine import Gpu
 from ..models.info import Format, ModelInfo, Task
-from ..models.memory import kv_cache_bytes
+from ..models.memory import Footprint
 from .adapter import EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Ability, Fields, Probe, Program
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.0}
@@ -33,6 +34,7 @@ class Engine(Program):
     context: int
     parallel: int
     kv_bits: int | None = None
+    gpu: Gpu | None = None
 
     @classmethod
     @abstractmethod
@@ -48,15 +50,19 @@ class Engine(Program):
         return self.parallel
 
     @property
-    def memory_bytes(self) -> int:
-        cache = kv_cache_bytes(self.info.shape, self.context, self.kv_bits)
-        return self.info.weights_bytes + self.info.projector_bytes + cache
+    @abstractmethod
+    def footprint(self) -> Footprint:
+        """A worker's peak with every slot full. `command` passes the limits that make it true."""
+
+    @property
+    def sees_images(self) -> bool:
+        return self.info.vision and Ability.IMAGES in self.chat_abilities
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:
         if self.info.task is not Task.CHAT:
             return frozenset({Ability.EMBED if self.info.task is Task.EMBED else Ability.RERANK})
-        return (self.chat_abilities | {Ability.GENERATE}) - (set() if self.info.vision else {Ability.IMAGES})
+        return (self.chat_abilities | {Ability.GENERATE}) - (set() if self.sees_images else {Ability.IMAGES})
 
     @property
     def probes(self) -> Sequence[Probe]:

@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from ..models.info import Format, Task
+from ..models.info import Task
+from ..models.memory import MIB, Footprint, kv_cache_bytes
 from .adapter import Ability
-from .engine import Engine, pip_install, worker_command
+from .engine import pip_install, worker_command
+from .llama_cpp import LlamaCppEngine
 
+_RUNTIME = 110 * MIB
 _CACHE_TYPES = {4: 2, 8: 8}  # ggml's numbers for q4_0 and q8_0
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlamaCppPython(Engine):
+class LlamaCppPython(LlamaCppEngine):
     name = "llama-cpp-python"
-    format = Format.GGUF
     tasks = frozenset({Task.CHAT, Task.EMBED})
     chat_abilities = frozenset({Ability.JSON})
 
@@ -30,8 +32,14 @@ class LlamaCppPython(Engine):
     def slots(self) -> int:
         return 1
 
+    @property
+    def footprint(self) -> Footprint:
+        pool = self.pool_tokens  # it keeps every token in a sliding window's cache too
+        return self._footprint(_RUNTIME, kv_cache_bytes(self.info.shape, pool, self.kv_bits, batch=pool))
+
     def command(self, address: str) -> list[str]:
         words: list[object] = ["--socket", address, "--model_path", self.info.path, "--n_ctx", self.context]
+        words += ["--use_mmap", str(self.maps_weights).lower()]
         if self.info.task is Task.EMBED:
             words += ["--embedding", "true", "--n_batch", self.context, "--n_ubatch", self.context]
         if kind := _CACHE_TYPES.get(self.kv_bits or 16):

@@ -6,20 +6,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..models.info import Format, Task
+from ..models.info import Task
+from ..models.memory import MIB, Footprint, kv_cache_bytes
 from .adapter import Ability, Adapter, Cause
-from .engine import Engine
+from .llama_cpp import BATCH, LlamaCppEngine
 
 # It answers 500 for all of these, and only the words tell them from a failure of its own.
 _CAUSES = {
     "Context size has been exceeded": Cause.CROWDED,
     "is too large to process": Cause.TOO_LONG,
-    "Failed to parse messages": Cause.BAD_REQUEST,
-    "Failed to parse tool": Cause.BAD_REQUEST,
+    "Failed to parse": Cause.BAD_REQUEST,  # messages, tools, or output that a schema failed to hold
     "input is not supported": Cause.BAD_REQUEST,
     "Jinja Exception": Cause.BAD_REQUEST,
     "json.exception": Cause.BAD_REQUEST,
 }
+_RUNTIME = 90 * MIB
+_CHECKPOINTS = 3  # of each slot's sliding-window and recurrent layers, which can't be rewound otherwise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +36,8 @@ class LlamaServerApi(Adapter):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlamaServer(Engine, LlamaServerApi):
+class LlamaServer(LlamaCppEngine, LlamaServerApi):
     name = "llama-server"
-    format = Format.GGUF
     tasks = frozenset(Task)
     chat_abilities = frozenset({Ability.IMAGES, Ability.TOOLS, Ability.JSON, Ability.CHOICES, Ability.LOGPROBS})
 
@@ -51,9 +52,18 @@ class LlamaServer(Engine, LlamaServerApi):
         conda = next(filter(shutil.which, ("micromamba", "mamba")), "conda")
         return f"{conda} install -c conda-forge llama.cpp"
 
+    @property
+    def footprint(self) -> Footprint:
+        shape, pool, bits = self.info.shape, self.pool_tokens, self.kv_bits
+        cache = kv_cache_bytes(shape, pool, bits, requests=self.parallel, batch=BATCH + 256)
+        checkpoints = _CHECKPOINTS * kv_cache_bytes(shape.bounded, pool, bits, requests=self.parallel)
+        return self._footprint(_RUNTIME, cache + checkpoints)
+
     def command(self, address: str) -> list[str]:
         words: list[object] = ["llama-server", "--model", self.info.path, "--host", address, "--no-webui", "--jinja"]
         words += ["--ctx-size", self.context, "--parallel", self.parallel, "--kv-unified"]
+        # Its cache of conversations beyond the slots' own would need twice the KV cache again, whatever its limit.
+        words += ["--cache-ram", 0, "--ctx-checkpoints", _CHECKPOINTS, *(() if self.maps_weights else ["--no-mmap"])]
         if self.info.task is not Task.CHAT:
             words += ["--embeddings" if self.info.task is Task.EMBED else "--reranking"]
             words += ["--batch-size", self.context, "--ubatch-size", self.context]  # an input can't span batches

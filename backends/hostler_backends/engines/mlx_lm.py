@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from ..machine import Gpu
 from ..models.info import Format, Task
+from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
 from .adapter import Ability, Fields
 from .engine import Engine, pip_install, worker_command
 
 _LOADS_SOMETHING = ("adapters", "draft_model")
+_RUNTIME = 170 * MIB
+_BUFFER_CACHE = 64 * MIB  # freed buffers that MLX may keep; by default it keeps them all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +35,33 @@ class MlxLm(Engine):
     def slots(self) -> int:
         return 1 if self.kv_bits in (4, 8) else self.parallel  # it doesn't batch with a quantised cache
 
+    @property
+    def _step(self) -> int:
+        """Tokens of a prompt that are read at once. A CPU gains nothing from more, and holds all their scores."""
+        return min(2048 if self.gpu is Gpu.METAL else 512, self.context)
+
+    @property
+    def _one_cache(self) -> int:
+        """It grows in steps of 256 tokens, and a quantised one has a bias beside each scale."""
+        size = kv_cache_bytes(self.info.shape, self.context + 256, self.kv_bits, batch=self._step)
+        return size * 9 // 8 if self.kv_bits in (4, 8) else size
+
+    @property
+    def footprint(self) -> Footprint:
+        """MLX has no shared pool: each request has a cache of its own, and each worker its own weights."""
+        shape = self.info.shape
+        fused = self.gpu is Gpu.METAL and self.kv_bits not in (4, 8)
+        scores = 0 if fused else 2 * shape.heads * self._step * self.context
+        compute = self.slots * (activation_values(shape, self._step) + scores) * shape.value_bits // 8
+        caches = (2 * self.slots + 1) * self._one_cache  # a batch is copied when it changes; one is the prompt cache
+        return Footprint(
+            _RUNTIME + shape.vocabulary * 1500 + _BUFFER_CACHE + self.info.weights_bytes + caches + compute
+        )
+
     def command(self, address: str) -> list[str]:
         words: list[object] = ["--socket", address, "--context", self.context, "--model", self.info.path]
         words += ["--decode-concurrency", self.slots, "--prompt-concurrency", self.slots, "--log-level", "WARNING"]
+        words += ["--prefill-step-size", self._step, "--buffer-cache", _BUFFER_CACHE, "--kept-bytes", self._one_cache]
         if self.kv_bits in (4, 8):
             words += ["--kv-bits", self.kv_bits, "--quantized-kv-start", 0]
         return [*worker_command("mlx_worker"), *map(str, words), *self.args]

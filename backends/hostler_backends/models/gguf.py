@@ -1,12 +1,13 @@
 """Describes a GGUF model from its header."""
 
+import os
 import re
 from collections import defaultdict
 from pathlib import Path
 
 from .gguf_header import Header, Skipped, Tensor, read_header
 from .info import MAX_LAYERS, Format, Layer, ModelError, ModelInfo, Shape, Share, Task, count, sampling_values
-from .names import SHARD, is_projector, quantization_in, short_name
+from .names import SHARD, flat_repo, is_projector, quantization_in, short_name
 
 _FILE_TYPES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S",
@@ -22,7 +23,7 @@ _RANK_POOLING = 4
 _BLOCK = re.compile(r"blk\.(\d{1,6})\.([a-z0-9_]+)")
 
 
-def describe_gguf(path: Path, projector: Path | None = None) -> ModelInfo:
+def describe_gguf(path: Path) -> ModelInfo:
     first, *rest = shards(path)
     header = read_header(first)
     keys = _Keys(header)
@@ -32,22 +33,18 @@ def describe_gguf(path: Path, projector: Path | None = None) -> ModelInfo:
     shares: defaultdict[str, Share] = defaultdict(Share)
     for tensor in tensors:
         shares[tensor.type] += Share(tensor.parameters, tensor.bytes)
-    task = _task(keys, tensors)
-    projector = (projector or _projector_beside(first)) if task is Task.CHAT else None
     recommended = {name: header.metadata.get(f"general.sampling.{name}") for name in ("top_k", "top_p", "min_p")}
     return ModelInfo(
         path=first,
         format=Format.GGUF,
         architecture=keys.architecture,
-        task=task,
+        task=_task(keys, tensors),
         quantization=_quantization(first, header, shares),
         context_length=keys.number("context_length") or None,
         shape=_shape(keys, tensors),
         tensors=dict(shares),
         sampling=sampling_values({**recommended, "temperature": header.metadata.get("general.sampling.temp")}),
-        vision=projector is not None,
-        projector=projector,
-        projector_bytes=sum(tensor.bytes for tensor in read_header(projector).tensors) if projector else 0,
+        finetune=finetune if isinstance(finetune := header.metadata.get("general.finetune"), str) else "",
     )
 
 
@@ -112,17 +109,25 @@ def _quantization(path: Path, header: Header, shares: dict[str, Share]) -> str:
     return named.upper() if named and named.upper()[:4] == stated[:4] and named.endswith("l") else stated
 
 
-def _projector_beside(path: Path) -> Path | None:
-    """A projector that carries this model's name, or a nameless one in a folder that holds no other model."""
-    name = short_name(path.name)
-    files = sorted(path.parent.glob("*.gguf"))
-    alone = all(is_projector(file.name) or short_name(file.name) == name for file in files)
-    for file in files:
-        if is_projector(file.name):
-            owner = short_name(re.sub(r"(?i)[-_.]?mmproj(-model)?", "", file.name))
-            if owner == name or (alone and name.startswith(owner)):
-                return file
+def projector_beside(path: Path) -> Path | None:
+    """A projector that carries this model's name, or a nameless one beside no other model."""
+    name, repo = short_name(path.name), flat_repo(path.name)
+    files = sorted(file for file in os.listdir(path.parent) if file.endswith(".gguf"))  # noqa: PTH208 - only names
+    for projector in filter(is_projector, files):
+        owner = short_name(re.sub(r"(?i)mmproj(?:-model)?[-_.]?", "", projector))
+        if flat_repo(projector) == repo and name.startswith(owner):
+            others = (file for file in files if flat_repo(file) == repo and not is_projector(file))
+            if owner == name or all(short_name(file) == name for file in others):
+                return path.with_name(projector)
     return None
+
+
+def projector_bytes(path: Path) -> int:
+    """0 for one that can't be used, such as a half-finished download. The model still serves text."""
+    try:
+        return sum(tensor.bytes for tensor in read_header(path).tensors)
+    except ModelError:
+        return 0
 
 
 def _shape(keys: _Keys, tensors: list[Tensor]) -> Shape:
@@ -132,8 +137,9 @@ def _shape(keys: _Keys, tensors: list[Tensor]) -> Shape:
             parts[int(match[1])].add(match[2])
     tokens = keys.metadata.get("tokenizer.ggml.tokens")
     experts = keys.number("expert_feed_forward_length") * keys.number("expert_used_count")
+    caches = keys.get("attention.causal") is not False  # an encoder remembers nothing
     return Shape(
-        layers=tuple(_layer(keys, index, parts[index]) for index in range(keys.number("block_count"))),
+        layers=tuple(_layer(keys, i, parts[i]) if caches else Layer() for i in range(keys.number("block_count"))),
         width=keys.number("embedding_length"),
         feed_forward=max(keys.number("feed_forward_length"), experts),
         heads=keys.number("attention.head_count"),

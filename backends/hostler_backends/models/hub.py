@@ -51,8 +51,8 @@ class _File:
         return max(self.size - (self.partial.stat().st_size if self.partial.exists() else 0), 0)
 
 
-def download(repo: Repo, unusable: Mapping[str, str]) -> None:
-    """`unusable` says why a format can't run here, which is better learnt before a download than after."""
+def download(repo: Repo, unusable: Mapping[str, str]) -> Path:
+    """Returns its file or folder. `unusable` says why a format can't run here, best learnt before a download."""
     try:
         kind, files = _choose(repo, _list(repo))
         if kind in unusable:
@@ -61,7 +61,8 @@ def download(repo: Repo, unusable: Mapping[str, str]) -> None:
         for file in files:
             if file.sha256 and file.size < _MAX_PLAIN_HTTP:
                 _fetch_blob(repo, file)
-            hf_hub_download(repo.id, file.name, cache_dir=hub_cache())  # links a blob that is there already
+            last = Path(hf_hub_download(repo.id, file.name, cache_dir=hub_cache()))  # links a blob that is there
+        return last if kind is Format.GGUF else last.parent
     except ModelError:
         raise
     except GatedRepoError:

@@ -1,8 +1,10 @@
 """What a model's header says about it."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
 
 
@@ -53,6 +55,15 @@ class Shape:
     vocabulary: int
     value_bits: int = 16  # of activations and of an unquantised KV cache
 
+    @cached_property
+    def layer_counts(self) -> tuple[tuple[Layer, int], ...]:
+        return tuple(Counter(self.layers).items())
+
+    @cached_property
+    def bounded(self) -> "Shape":
+        """Only its sliding windows and recurrent states."""
+        return replace(self, layers=tuple(each if each.window else replace(each, kv_values=0) for each in self.layers))
+
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -65,6 +76,7 @@ class ModelInfo:
     shape: Shape
     tensors: Mapping[str, Share]
     sampling: Mapping[str, float] = field(default_factory=dict)  # its makers' recommended values
+    finetune: str = ""  # what a GGUF header says sets it apart from its base
     vision: bool = False
     projector: Path | None = None
     projector_bytes: int = 0

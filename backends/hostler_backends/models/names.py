@@ -13,12 +13,15 @@ _PACKAGING = re.compile(
     rf"(?:^|[-_. ])(?:{QUANTIZATION.pattern}|\d-bit|gguf|mlx|ud|i1|imat|imatrix|dwq|mixed(?:[-_]\d){{2}}"
     r"|gs?(?:32|64|128)|(?<=mxfp4_)moe)$"
 )
+# Some quantisers put the maker in front, as in Qwen_Qwen3-8B.
+_MAKER = re.compile(r"^(?:qwen|google|meta-llama|mistralai|microsoft|deepseek-ai|openai|nvidia|ibm-granite)_(?=[a-z])")
 _LABEL = re.compile(rf"(?:^|[-_. /])({QUANTIZATION.pattern})(?=$|[-. /]|_moe)", re.IGNORECASE)
 
 
 def short_name(name: str) -> str:
     """`mlx-community/Qwen3-8B-4bit` and `Qwen3-8B-Q4_K_M.gguf` are both `qwen3-8b`; a bare label gives ""."""
     name = SHARD.sub("", name.rstrip("/").rpartition("/")[2]).lower()
+    name = _MAKER.sub("", name.rpartition("gguf_")[2])
     while match := _PACKAGING.search(name):
         name = name[: match.start()]
     return re.sub(r"\s+", "-", name.strip("-_. "))
@@ -28,6 +31,16 @@ def quantization_in(name: str) -> str | None:
     """The last quantisation label in a file's name, in lower case."""
     labels: list[str] = _LABEL.findall(name)
     return labels[-1].lower() if labels else None
+
+
+def flat_repo(name: str) -> str:
+    """llama.cpp's cache is one folder of files named OWNER_REPO-GGUF_FILE. This is their OWNER_REPO-, else ""."""
+    return name[: max(name.lower().rfind("gguf_"), 0)]
+
+
+def letters(name: str) -> str:
+    """For comparing names, whatever their case and punctuation."""
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def is_projector(name: str) -> bool:

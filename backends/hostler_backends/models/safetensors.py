@@ -30,7 +30,7 @@ def read_json(path: Path) -> dict[str, object]:
     """A JSON object from a model's folder; an absent file is an empty one."""
     try:
         with path.open("rb") as file:
-            value = json.loads(file.read(_MAX_JSON_BYTES))
+            value = json.loads(file.read(min(os.fstat(file.fileno()).st_size, _MAX_JSON_BYTES)))
     except FileNotFoundError:
         return {}
     except OSError as error:

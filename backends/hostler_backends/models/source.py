@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,14 +27,20 @@ class Repo:
         return hub_cache() / f"models--{self.id.replace('/', '--')}"
 
     def downloaded(self) -> Path | None:
-        """The model's file or folder in the cache, if a download has at least begun to fill it."""
+        """The model's file or folder in the cache, if any of its weights are there."""
         try:
-            snapshot = self.folder / "snapshots" / (self.folder / "refs" / "main").read_text().strip()
-            files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
-            chosen = self.choose_gguf(files)
-        except (OSError, ModelError):
+            current = (self.folder / "refs" / "main").read_text().strip()
+        except OSError:
             return None
-        return snapshot / chosen[0] if chosen else snapshot
+        # A later download of another quantisation may have moved `main` on, and left this one in an older snapshot.
+        for snapshot in sorted(self.folder.glob("snapshots/*"), key=lambda path: (path.name != current, path.name)):
+            files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+            with suppress(ModelError):
+                if chosen := self.choose_gguf(files):
+                    return snapshot / chosen[0]
+                if any(file.endswith(".safetensors") for file in files):
+                    return snapshot
+        return None
 
     def choose_gguf(self, files: Iterable[str]) -> list[str]:
         """The parts of the wanted GGUF file, or none where the repo is to be used as a folder."""
@@ -60,12 +67,17 @@ class Repo:
 Source = Path | Repo
 
 
+def parse_repo(text: str) -> Repo | None:
+    match = _REPO.fullmatch(text)
+    return Repo(match[1], match[2]) if match else None
+
+
 def parse_source(text: str, base: Path) -> Source:
     """`org/name` is a repo unless it also names something on disk; relative paths start at `base`."""
     path = base / os.path.expanduser(text)  # noqa: PTH111 - Path's version raises for an unknown user
-    match = _REPO.fullmatch(text)
-    if match and not text.endswith(".gguf") and not os.path.lexists(path):
-        return Repo(match[1], match[2])
+    repo = parse_repo(text)
+    if repo and not text.endswith(".gguf") and not os.path.lexists(path):
+        return repo
     return Path(os.path.normpath(path.absolute()))
 
 

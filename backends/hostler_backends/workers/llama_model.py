@@ -9,7 +9,8 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from llama_cpp import Llama, LlamaGrammar, LogitsProcessorList, llama_vocab_is_eog
+import llama_cpp
+from llama_cpp import Llama, LlamaGrammar, LogitsProcessorList
 from llama_cpp.llama_chat_format import CHATML_CHAT_TEMPLATE, Jinja2ChatFormatter
 
 from .serving import Refusal, room_for_reply, too_long
@@ -73,7 +74,7 @@ class Generation:
         self._filter = StopFilter(body.get("stop", []))
         self._seed = body.get("seed", secrets.randbits(31))
         self._options = {name: kind(body[field]) for field, (name, kind) in _SAMPLING.items() if field in body}
-        self._options["grammar"] = _grammar(body.get("response_format", {}))
+        self._options["grammar"] = _grammar(model, body.get("response_format", {}))
         self._options["logits_processor"] = _bias(body.get("logit_bias", {}), model.n_vocab())
         self._read = self._written = 0
 
@@ -90,7 +91,7 @@ class Generation:
         model.set_seed(self._seed)
         for token in model.generate(self._prompt, **self._options):
             self._written += 1
-            ended = llama_vocab_is_eog(model._model.vocab, token)
+            ended = llama_cpp.llama_vocab_is_eog(model._model.vocab, token)
             if not ended:
                 yield self._filter.feed(model.detokenize([token]))
             if ended or self._filter.stopped:
@@ -117,11 +118,16 @@ def _text(content: Any) -> str:
     return "".join(part["text"] for part in content)
 
 
-def _grammar(response_format: Body) -> Any:
+def _grammar(model: Model, response_format: Body) -> Any:
     if response_format.get("type", "text") == "text":
         return None
     schema = (response_format.get("json_schema") or response_format).get("schema") or {"type": "object"}
-    return LlamaGrammar.from_json_schema(json.dumps(schema), verbose=False)
+    grammar = LlamaGrammar.from_json_schema(json.dumps(schema), verbose=False)
+    trial = llama_cpp.llama_sampler_init_grammar(model._model.vocab, grammar._grammar.encode(), b"root")
+    if not trial:  # sampling with it would crash the process
+        raise Refusal("llama.cpp can't follow this JSON schema. In a `pattern`, write [0-9] for \\d, and the like.")
+    llama_cpp.llama_sampler_free(trial)
+    return grammar
 
 
 def _bias(given: Body, vocabulary: int) -> Any:

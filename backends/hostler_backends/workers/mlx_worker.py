@@ -1,7 +1,7 @@
 """mlx-lm's server on a Unix socket, with a context limit and OpenAI's reply shapes.
 
-Everything that touches mlx-lm's private names is in this file. It takes `--socket` and `--context`, then any of
-`mlx_lm.server`'s own arguments.
+Everything that touches mlx-lm's private names is in this file. It takes `--socket` and three limits, then any
+of `mlx_lm.server`'s own arguments.
 """
 
 import argparse
@@ -10,6 +10,7 @@ from functools import partial
 from threading import Thread
 from typing import Any
 
+import mlx.core as mx
 import mlx_lm
 from mlx_lm import server
 
@@ -31,9 +32,9 @@ class PromptCache(server.LRUPromptCache):  # type: ignore[misc]
 
 
 class Generator(server.ResponseGenerator):  # type: ignore[misc]
-    def __init__(self, provider: Any, context: int) -> None:
+    def __init__(self, provider: Any, context: int, kept_bytes: int) -> None:
         self.context = context
-        super().__init__(provider, PromptCache(provider.cli_args.prompt_cache_size))
+        super().__init__(provider, PromptCache(provider.cli_args.prompt_cache_size, kept_bytes))
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -87,7 +88,8 @@ class MlxHandler(Handler, server.APIHandler):  # type: ignore[misc]
 
 
 def serve(options: argparse.Namespace, host: str, port: int, provider: Any) -> None:
-    generator = Generator(provider, options.context)
+    mx.set_cache_limit(options.buffer_cache)
+    generator = Generator(provider, options.context, options.kept_bytes)
     Thread(target=Server(options.socket, partial(MlxHandler, generator)).serve_forever, daemon=True).start()
     generator.join()
     sys.exit("mlx-lm's generation thread has ended.")
@@ -104,7 +106,8 @@ def main() -> None:
         sys.exit(f"mlx-lm {mlx_lm.__version__} lacks {', '.join(gone)}. Install 'mlx-lm>=0.32.2,<0.33'.")
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--socket", required=True)
-    parser.add_argument("--context", type=int, required=True)
+    for limit in ("--context", "--buffer-cache", "--kept-bytes"):
+        parser.add_argument(limit, type=int, required=True)
     options, sys.argv[1:] = parser.parse_known_args()
     server.run = partial(serve, options)  # its main() parses its arguments and then calls this
     server.main()

@@ -1,6 +1,7 @@
 """The `hostler` command. Each command's module is imported only when it runs, so `serve` carries no other's weight."""
 
 import argparse
+import io
 import os
 import sys
 from importlib import import_module
@@ -16,6 +17,8 @@ class CommandError(Exception):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     arguments = _parser().parse_args()
     try:
         sys.exit(import_module(f"{__name__}.{arguments.command}").run(arguments))
@@ -46,6 +49,20 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("sources", nargs="*", metavar="SOURCE", help="a GGUF file, an MLX folder, or org/name[:QUANT]")
     serve.add_argument("--listen", type=_address, metavar="HOST:PORT", help="default: localhost:7420")
     command("check", "validate the config, and print what would be served")
+    command("models", "list what can be served, whether it fits, and what was skipped", json=True)
+    inspect = command("inspect", "explain a model's quantisation and the memory that it needs", json=True)
+    inspect.add_argument(
+        "source", metavar="SOURCE", help="a GGUF file, an MLX folder, a downloaded repo or a model's name"
+    )
+    inspect.add_argument("--context", type=_tokens, metavar="N", help="default: what Hostler would choose")
+    inspect.add_argument("--kv-bits", type=int, choices=(16, 8, 4), help="bits of the KV cache; default: 16")
+    pull = command("pull", "download a model from Hugging Face")
+    pull.add_argument("repo", metavar="REPO[:QUANT]", help="such as unsloth/Qwen3-8B-GGUF:Q4_K_M")
+    for name, summary in (
+        ("load", "start a model's worker now"),
+        ("unload", "let a model's workers finish, and stop them"),
+    ):
+        command(name, summary, talks=True).add_argument("model", metavar="MODEL")
     status = command("status", "show a running Hostler's workers", talks=True, json=True)
     status.add_argument("--watch", action="store_true", help="keep it up to date")
     return parser
@@ -56,6 +73,12 @@ def _address(text: str) -> Address:
         return Address.parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _tokens(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) <= 2**24):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens, such as 8192.")
+    return int(text)
 
 
 class _Version(argparse.Action):

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from ..budget import Budget
 from ..config import load_settings
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import missing_repo
@@ -14,10 +15,13 @@ def run(arguments: Namespace) -> None:
     """Starts nothing and contacts nobody."""
     settings = load_settings(arguments.config)
     check_exposure(settings)
-    catalog = Assembly(settings).catalog()
+    budget = Budget.of(settings.memory)
+    catalog = Assembly(settings, budget).catalog()
     out = console()
     keys = f"needs one of {len(settings.api_keys)} key(s)" if settings.api_keys else "needs no key"
-    out.print(f"Config: {settings.file or 'none'}\nListens on {settings.listen}, and {keys}.\n")
+    out.print(
+        f"Config: {settings.file or 'none'}\nListens on {settings.listen}, and {keys}. The memory budget is {budget}.\n"
+    )
     rows = [
         (
             model.name,
@@ -32,7 +36,7 @@ def run(arguments: Namespace) -> None:
         for variant in model.variants
     ]
     columns = ("MODEL", "FORMAT", "ENGINE", "CONTEXT", "PARALLEL", "REPLICAS", "SOURCE")
-    out.print(table(columns, rows) if rows else "No models are configured.")
+    out.print(table(columns, rows) if rows else "No models are configured, and none were found on the disk.")
     for model in catalog.models.values():
         if model.aliases:
             out.print(text(f"{model.name} also answers to {', '.join(model.aliases)}."))
@@ -40,8 +44,7 @@ def run(arguments: Namespace) -> None:
         out.print(text(f"The models of the server {name} ({server.url}) are served while it is up."))
     for notice in settings.notices:
         out.print(text(notice))
-    broken = [
-        variant for variant in catalog.variants if variant.problem and not (variant.server or missing_repo(variant))
-    ]
+    configured = (each for name in settings.models for each in catalog.models[name].variants)
+    broken = [each for each in configured if each.problem and not (each.server or missing_repo(each))]
     if broken:
         raise CommandError("\n".join(f"{variant.settings.place}: {variant.problem}" for variant in broken))

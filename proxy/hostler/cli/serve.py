@@ -4,6 +4,7 @@ import json
 import logging
 import resource
 import shlex
+import signal
 import sys
 from argparse import Namespace
 from contextlib import suppress
@@ -14,6 +15,7 @@ import uvloop
 
 from hostler_backends.engines.adapter import Ability
 
+from ..budget import Budget
 from ..catalog import Catalog
 from ..config import Settings, load_settings, with_sources
 from ..inventory.assembly import Assembly
@@ -32,7 +34,8 @@ _EXAMPLES: dict[Ability, tuple[str, dict[str, object]]] = {
 
 def run(arguments: Namespace) -> None:
     settings = load_settings(arguments.config)
-    settings = replace(settings, listen=arguments.listen or settings.listen)
+    if arguments.listen:
+        settings = replace(settings, listen=arguments.listen, listen_place="--listen")
     check_exposure(settings)
     sockets = listen(settings.listen)
     settings = replace(settings, listen=replace(settings.listen, port=sockets[0].getsockname()[1]))
@@ -40,9 +43,12 @@ def run(arguments: Namespace) -> None:
     _allow_many_connections()
     for notice in settings.notices:
         logging.getLogger("hostler").warning("%s", notice)
-    _prepare(with_sources(replace(settings, models={}), arguments.sources))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server runs, so that a download is stopped
+    budget = Budget.of(settings.memory)
+    _prepare(Assembly(with_sources(replace(settings, models={}, discover=None), arguments.sources), budget))
     settings = with_sources(settings, arguments.sources)
-    uvloop.run(serve(settings, sockets, partial(_greet, settings)))
+    print(f"Hostler is listening on {_url(settings)}\nMemory budget: {budget}", flush=True)
+    uvloop.run(serve(settings, budget, sockets, partial(_greet, settings)))
 
 
 def _allow_many_connections() -> None:
@@ -51,24 +57,28 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 8192)), hard))
 
 
-def _prepare(sources: Settings) -> None:
+def _prepare(sources: Assembly) -> None:
     """What was asked for on the command line must work, where a config's other models may be served without it."""
-    for repo in missing_repos(Assembly(sources).catalog()):
+    for repo in missing_repos(sources.catalog()):
         print(f"Downloading {repo}", file=sys.stderr)
         if failure := uvloop.run(download(repo)):
             raise CommandError(failure)
-    for variant in Assembly(sources).catalog().variants:
+    for variant in sources.catalog().variants:
         if variant.problem:
             raise CommandError(variant.problem)
 
 
+def _url(settings: Settings) -> str:
+    return f"http://{settings.listen.for_clients}/v1"
+
+
 def _greet(settings: Settings, catalog: Catalog) -> None:
-    url = f"http://{settings.listen.for_clients}/v1"
+    url = _url(settings)
     models = sorted((model for model in catalog.models.values() if model.usable), key=lambda model: not model.preloads)
     names = ", ".join(printable(model.name) for model in models[:8]) + (
         f" and {len(models) - 8} more" if models[8:] else ""
     )
-    print(f"Hostler is listening on {url}\nModels: {names or 'none yet. Name one: hostler serve SOURCE'}")
+    print(f"Models: {names or 'none yet. Get one with `hostler pull REPO`; `hostler models` says what was skipped.'}")
     examples = (
         (route, {"model": model.name, **fields})
         for ability, (route, fields) in _EXAMPLES.items()

@@ -1,6 +1,7 @@
 """Tables for the terminal."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
@@ -28,3 +29,8 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def text(words: str) -> Text:
     return Text(printable(words))
+
+
+def short_path(path: object) -> str:
+    home = f"{Path.home()}/"
+    return f"~/{str(path).removeprefix(home)}" if str(path).startswith(home) else str(path)

@@ -133,6 +133,9 @@ def _read_text(file: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{file}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None
+    if pasted := re.search(r"^[^#\n]*\xa0", text, flags=re.MULTILINE):
+        line = text.count("\n", 0, pasted.start()) + 1
+        raise ConfigError(f"{file}:{line}: holds a no-break space, as text copied from a page can. Retype its spaces.")
     return re.sub(r"[ \t]+(?=\r?$)", "", text, flags=re.MULTILINE)  # YAML trips over a trailing tab
 
 

@@ -21,7 +21,7 @@ _HOMES = {
     ModelSettings: "on a model",
     ServerSettings: "on an entry of `servers`",
 }
-_NO_EFFECT = {"saved_caches", "stall_timeout", "resume", "continues", "swap_after", "discover"}
+_NO_EFFECT = {"saved_caches", "stall_timeout", "resume", "continues"}
 
 
 def load_settings(given: Path | None) -> Settings:
@@ -76,6 +76,7 @@ class _Reader:
             models={name: self._model(name, value, inherited) for name, value in models.items()},
             servers=self._servers,
             file=root.file,
+            listen_place=entries["listen"].place if "listen" in entries else "listen",
             notices=tuple(self._notices.values()),
         )
 

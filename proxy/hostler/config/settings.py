@@ -86,4 +86,5 @@ class Settings:
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
     servers: Mapping[str, ServerSettings] = field(default_factory=dict)
     file: Path | None = None
+    listen_place: str = "listen"  # the file, line and key, for messages
     notices: tuple[str, ...] = ()

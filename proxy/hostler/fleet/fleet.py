@@ -4,10 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Protocol
 
@@ -18,8 +16,11 @@ from ..errors import Culprit, HostlerError, unavailable
 from ..upstream.client import Client
 from ..upstream.exchange import Upstream
 from ..variants import Variant
+from .actions import Drain, Grant, Reject, Start, Stop, Wake
 from .keeper import Keeper
-from .scheduler import Grant, Reject, Snapshot, Start, Stop, Wake, plan
+from .queue import Queue
+from .room import reserved_bytes
+from .scheduler import Snapshot, plan
 from .states import Pool, State, Ticket, Waiter, Worker
 
 log = logging.getLogger("hostler")
@@ -42,21 +43,21 @@ class Observer(Protocol):
 
 
 class Fleet:
-    def __init__(self, observer: Observer, budget_bytes: int, max_queue: int) -> None:
+    def __init__(self, observer: Observer, budget_bytes: int, swap_after: float, max_queue: int) -> None:
         self.budget_bytes = budget_bytes
         self.workers: dict[str, Worker] = {}
-        self.waiters: list[Waiter] = []
-        self._observer, self._max_queue = observer, max_queue
+        self._queue = Queue(max_queue)
+        self.waiters = self._queue.waiters
+        self._observer, self._swap_after = observer, swap_after
         self._pools: dict[Variant, Pool] = {}
         self._active: dict[Pool, None] = {}  # an ordered set, so that a plan's cost doesn't grow with the catalog
-        self._outcomes: dict[Waiter, asyncio.Future[Worker]] = {}
         self._keepers: dict[Worker, Keeper] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at = math.inf
 
     @property
     def reserved_bytes(self) -> int:
-        return sum(worker.variant.memory_bytes for worker in self._keepers)
+        return reserved_bytes(self._active)
 
     def lease(self, ticket: Ticket) -> "Lease":
         return Lease(self, ticket)
@@ -68,7 +69,7 @@ class Fleet:
             old[pool.variant.model].append(pool)
         self._pools = {}
         for variant in variants:
-            if variant.adapter:
+            if variant.adapter and not variant.too_large:
                 kept = next((pool for pool in old[variant.model] if pool.variant.runs_like(variant)), None)
                 if kept:
                     old[variant.model].remove(kept)
@@ -80,6 +81,28 @@ class Fleet:
         for pool in self._pools.values():
             self._follow_server(pool)
         self._replan()
+
+    async def load(self, variants: Sequence[Variant]) -> Worker:
+        """Waits its turn like a request, unless one of the variants is running."""
+        running = (w for w in self.workers.values() if w.variant in variants and w.state is State.READY and w.pid)
+        worker = next(running, None)
+        if worker is None:
+            worker = await self.acquire(Ticket(time.monotonic(), variants))
+            self.release(worker, None)
+        return worker
+
+    async def unload(self, variants: Sequence[Variant]) -> list[Worker]:
+        """Returns when their requests have finished and their workers have exited."""
+        pools = [self._pools[variant] for variant in variants if variant in self._pools and not variant.server]
+        workers = [worker for pool in pools for worker in pool.workers]
+        for pool in pools:
+            pool.wanted = 0
+        for worker in workers:
+            self._drain(worker)
+        self._replan()
+        if workers:
+            await asyncio.wait([self._keepers[worker].task for worker in workers])
+        return workers
 
     async def close(self) -> None:
         """Stops every worker, busy or not."""
@@ -94,17 +117,15 @@ class Fleet:
         waiter = Waiter(ticket, tuple(self._pools[variant] for variant in ticket.variants if variant in self._pools))
         if not waiter.pools:
             raise unavailable("shutting_down", "Hostler is shutting down.")
-        self._outcomes[waiter] = asyncio.get_running_loop().create_future()
-        outcome = self._outcomes[waiter]
-        insort(self.waiters, waiter, key=lambda each: each.ticket.arrived)
+        outcome = self._queue.join(waiter)
         self._replan()
         if not outcome.done() and not ticket.tried:
-            self._bound_queue(waiter)
+            self._queue.reject_if_full(waiter)
         try:
             return outcome.result() if outcome.done() else await asyncio.shield(outcome)
         except asyncio.CancelledError:
             if not outcome.done():
-                self._dequeue(waiter)
+                self._queue.withdraw(waiter)
                 self._replan()
             elif outcome.exception() is None:  # granted in the same instant
                 self.release(outcome.result(), None)
@@ -126,16 +147,6 @@ class Fleet:
             else:
                 self._serve(worker)
         self._replan()
-
-    def _bound_queue(self, waiter: Waiter) -> None:
-        model = waiter.pools[0].variant.model
-        if sum(other.pools[0].variant.model == model for other in self.waiters) > self._max_queue:
-            message = f"{self._max_queue} requests are waiting for {model}. Try again, or raise `max_queue`."
-            self._dequeue(waiter).set_exception(HostlerError(429, "queue_full", message, Culprit.NOBODY, retry_after=1))
-
-    def _dequeue(self, waiter: Waiter) -> asyncio.Future[Worker]:
-        self.waiters.remove(waiter)
-        return self._outcomes.pop(waiter)
 
     # The keepers' reports
 
@@ -202,16 +213,19 @@ class Fleet:
 
     def _replan(self) -> None:
         now = time.monotonic()
-        for action in plan(Snapshot(self.waiters, self._active), now):
+        for action in plan(Snapshot(self.waiters, self._active, self.budget_bytes, self._swap_after), now):
             match action:
                 case Grant(waiter, worker):
                     worker.in_flight += 1
                     worker.exclusive, worker.last_used = waiter.ticket.alone, now
-                    self._dequeue(waiter).set_result(worker)
+                    self._queue.grant(waiter, worker)
                 case Reject(waiter, error):
-                    self._dequeue(waiter).set_exception(replace(error))
+                    self._queue.reject(waiter, error)
                 case Start(pool):
                     self._start(pool)
+                case Drain(worker):
+                    log.info("%s makes room for another model", worker.id)
+                    self._drain(worker)
                 case Stop(worker):
                     self._stop(worker)
                 case Wake(at) if at < self._wake_at:
@@ -232,12 +246,18 @@ class Fleet:
         self._keepers[worker] = Keeper(worker, program, self)
         self._observer.worker_started(worker)
 
+    def _drain(self, worker: Worker) -> None:
+        """For a worker that is not to be replaced."""
+        pool = worker.pool
+        if worker.state not in (State.DRAINING, State.STOPPING):
+            worker.become(State.DRAINING)
+            pool.wanted = min(pool.wanted, sum(other.state in _SERVING for other in pool.workers))
+            pool.yielded_at = time.monotonic()
+
     def _stop(self, worker: Worker) -> None:
-        if worker.state is not State.STOPPING:
-            worker.become(State.STOPPING)
-            if not worker.faulty:
-                worker.pool.wanted = max(worker.pool.wanted - 1, 0)
-            self._keepers[worker].stop()
+        self._drain(worker)
+        worker.become(State.STOPPING)
+        self._keepers[worker].stop()
 
     def _check(self, worker: Worker) -> None:
         worker.become(State.CHECKING)
@@ -279,8 +299,8 @@ class Fleet:
             if not pool.managed:
                 worker.upstream.client.close()
                 self._remove(worker)
-            elif worker.state is not State.STOPPING:
-                worker.become(State.DRAINING)
+            else:
+                self._drain(worker)
 
     def _add(self, pool: Pool, state: State) -> Worker:
         """Ids are reused, so that they make a small set of metric labels."""

@@ -63,14 +63,16 @@ class Keeper:
         process = await Process.start(self._program.command(address), env, self._log)
         self._fleet.spawned(self._worker, process.pid, upstream)
         watch = asyncio.create_task(self._watch(upstream))
-        tasks = [watch, asyncio.create_task(process.exited.wait()), asyncio.create_task(self._stop.wait())]
+        exited = asyncio.create_task(process.exited.wait())
+        tasks = [watch, exited, asyncio.create_task(self._stop.wait())]
         gently = False
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if self._stop.is_set():
-                gently = not self._worker.faulty
-                return None if gently else "stopped producing tokens"
-            return process.ending if process.exited.is_set() else watch.result()
+            if self._stop.is_set() and not self._worker.faulty:
+                gently = True
+                return None
+            await asyncio.wait([exited], timeout=0.1)  # a dying process's sockets close just before it exits
+            return process.ending if exited.done() else watch.result() if watch.done() else "stopped producing tokens"
         finally:
             for task in tasks:
                 task.cancel()
@@ -82,7 +84,8 @@ class Keeper:
         """Returns only if the worker never gets ready."""
         worker, settings, began = self._worker, self._worker.variant.settings, time.monotonic()
         try:
-            probe = await asyncio.wait_for(health.first_result(upstream, self._program.probes), settings.start_timeout)
+            async with asyncio.timeout(settings.start_timeout):  # Python 3.11's wait_for can swallow a cancellation
+                probe = await health.first_result(upstream, self._program.probes)
         except TimeoutError:
             return f"produced no token within its `start_timeout` of {settings.start_timeout:g} s"
         except HostlerError as error:
@@ -91,7 +94,8 @@ class Keeper:
         self._fleet.became_ready(worker)
         while True:
             try:
-                await asyncio.wait_for(self._doubt.wait(), settings.probe_interval)
+                async with asyncio.timeout(settings.probe_interval):
+                    await self._doubt.wait()
             except TimeoutError:
                 await self._probe_if_idle(upstream)
             self._doubt.clear()
@@ -109,7 +113,8 @@ class Keeper:
         """A worker with requests in flight is excused for being slow or full."""
         busy = self._worker.in_flight > 0
         try:
-            await asyncio.wait_for(health.produce(upstream, probe), patience)
+            async with asyncio.timeout(patience):
+                await health.produce(upstream, probe)
         except TimeoutError:
             return busy
         except HostlerError as error:

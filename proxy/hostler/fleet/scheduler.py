@@ -1,75 +1,55 @@
 """The one decision function. It does no I/O and changes nothing; the fleet runs it after every event."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ..errors import Culprit, HostlerError, Retry
-from .states import Pool, State, Waiter, Worker
+from hostler_backends.models.memory import size_words
 
-NO_WORKER = "no_worker"
+from ..errors import Culprit, HostlerError, Retry, unavailable
+from .actions import Action, Drain, Grant, Reject, Stop, Wake
+from .room import Room, Wish, pinned_bytes, reserved_bytes
+from .states import Pool, State, Waiter, Worker
 
 
 @dataclass(slots=True)
 class Snapshot:
     waiters: Sequence[Waiter]  # in order of arrival
-    pools: Iterable[Pool]  # those that have a process, or want one
+    pools: Collection[Pool]  # those that have a process, or want one
+    budget: int
+    swap_after: float
 
 
-@dataclass(slots=True)
-class Grant:
-    waiter: Waiter
-    worker: Worker
-
-
-@dataclass(slots=True)
-class Reject:
-    waiter: Waiter
-    error: HostlerError
-
-
-@dataclass(slots=True)
-class Start:
-    pool: Pool
-
-
-@dataclass(slots=True)
-class Stop:
-    worker: Worker
-
-
-@dataclass(slots=True)
-class Wake:
-    at: float
-
-
-Action = Grant | Reject | Start | Stop | Wake
+_LONGEST_WAIT_AFTER_CRASH = 2  # one request that crashes workers must not cost the others a long backoff
 
 _RUNNING, _STARTING, _COLD, _BACKING_OFF = range(4)
 _SOON_READY = (State.STARTING, State.CHECKING)
+_WORKING = (State.READY, *_SOON_READY)
 _MAY_LEAVE = (State.CHECKING, State.DRAINING, State.STOPPING)
 
 
 def plan(snapshot: Snapshot, now: float) -> list[Action]:
-    planner = _Planner(now)
+    planner = _Planner(snapshot, now)
     for waiter in snapshot.waiters:
         planner.place(waiter)
     for pool in snapshot.pools:
         planner.tend(pool)
+    planner.find_room()
     return planner.actions if planner.wake_at == math.inf else [*planner.actions, Wake(planner.wake_at)]
 
 
 class _Planner:
     """Keeps count of what the plan has given away so far."""
 
-    def __init__(self, now: float) -> None:
-        self.now = now
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self.snapshot, self.now = snapshot, now
         self.actions: list[Action] = []
         self.wake_at = math.inf
         self._granted: dict[Worker, int] = {}
         self._held: set[Worker] = set()  # for a request that needs one to itself
-        self._started: dict[Pool, int] = {}
+        self._wishes: list[Wish] = []
+        self._wished: dict[Pool, int] = {}
         self._promised: dict[Pool, int] = {}  # slots on workers that are not ready yet
         self._full: set[tuple[Pool, ...]] = set()
 
@@ -85,7 +65,9 @@ class _Planner:
             if self._grant(waiter, [worker for pool in pools for worker in pool.workers if self._in_rotation(worker)]):
                 return None
             # A full variant spills onto what is there already, but never loads the model a second way.
-            if (position == 0 or standing in (_RUNNING, _STARTING)) and any(map(self._promise, pools)):
+            if (position == 0 or standing in (_RUNNING, _STARTING)) and any(
+                self._promise(pool, waiter) for pool in pools
+            ):
                 return None
         if not waiter.ticket.tried:
             self._full.add(waiter.pools)
@@ -99,8 +81,24 @@ class _Planner:
             may_idle_out = worker.state in (State.READY, State.FAILING) and not settings.pinned
             if worker.state is State.DRAINING or (may_idle_out and self._due(worker.last_used + settings.idle_unload)):
                 self.actions.append(Stop(worker))
-        while self._size(pool) < pool.wanted and self._start(pool):
+        # Only a pinned variant's first worker may push others out when no request waits for it.
+        since = pool.yielded_at if settings.pinned else math.inf
+        while self._size(pool) < pool.wanted and self._wish(pool, since, pool.start_at):
             pass
+
+    def find_room(self) -> None:
+        """It comes last, so that a worker with requests waiting is not taken for idle."""
+        if not self._wishes:
+            return
+        stopped = {action.worker for action in self.actions if isinstance(action, Stop)}
+        room = Room(self.snapshot.pools, stopped, self.snapshot.budget, self.snapshot.swap_after, self._due)
+        for action in room.allot(self._wishes, self._busy):
+            self.actions.append(action)
+            if isinstance(action, Drain) and not self._load(action.worker):
+                self.actions.append(Stop(action.worker))
+
+    def _busy(self, worker: Worker) -> bool:
+        return self._load(worker) > 0 or worker.pool in self._promised
 
     def _standing(self, pool: Pool, waiter: Waiter) -> int | None:
         """How soon a pool could serve this waiter; None for not at all."""
@@ -109,14 +107,25 @@ class _Planner:
         untried = [worker for worker in pool.workers if worker not in waiter.ticket.tried]
         if any(worker.state is State.CHECKING or self._in_rotation(worker) for worker in untried):
             return _RUNNING if pool.managed else _COLD  # an attached server gets no bonus for being up
-        if pool in self._started or any(worker.state is State.STARTING for worker in untried):
+        if any(worker.state is State.STARTING for worker in untried):
             return _STARTING
         # A start that failed while this request waited is not tried again for it.
         wont_start = pool.start_error and (self.now < pool.start_at or pool.failed_at >= waiter.ticket.arrived)
         staying = sum(worker.state not in _MAY_LEAVE for worker in pool.workers)
-        if not pool.managed or wont_start or staying >= pool.variant.settings.replicas:
+        if not pool.managed or wont_start or staying >= pool.variant.settings.replicas or self._pinned_out(pool):
             return None
         return _COLD if self.now >= pool.start_at else _BACKING_OFF
+
+    def _pinned_out(self, pool: Pool) -> HostlerError | None:
+        """Why a variant can't start even if every worker that may be evicted is."""
+        needs, budget = pool.variant.footprint.of(1), self.snapshot.budget
+        others = [other for other in self.snapshot.pools if other is not pool and other.variant.settings.pinned]
+        if needs + (held := pinned_bytes(others)) <= budget:
+            return None
+        names = ", ".join(dict.fromkeys(other.variant.model for other in others if other.workers))
+        numbers = f"needs {size_words(needs)}, and pinned models hold {size_words(held)} of {size_words(budget)}"
+        fix = f"Unload or unpin {names}, lower a `context`, or raise `memory`."
+        return unavailable("memory_pinned", f"{pool.variant.model} {numbers}. {fix}", retry_after=60)
 
     def _in_rotation(self, worker: Worker) -> bool:
         on_trial = worker.state is State.FAILING and self.now >= worker.trial_at and not self._load(worker)
@@ -131,9 +140,9 @@ class _Planner:
         if failing:
             self._grant(waiter, failing)
             return
-        error = next((pool.start_error for pool in pools if pool.start_error), None)
+        error = next(filter(None, (pool.start_error or self._pinned_out(pool) for pool in pools)), None)
         message = f"{waiter.pools[0].variant.model} has no worker left to try."
-        nobody = HostlerError(503, NO_WORKER, message, Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1)
+        nobody = HostlerError(503, "no_worker", message, Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1)
         self.actions.append(Reject(waiter, error or nobody))
 
     def _grant(self, waiter: Waiter, workers: list[Worker]) -> bool:
@@ -149,25 +158,33 @@ class _Planner:
         self.actions.append(Grant(waiter, best))
         return True
 
-    def _promise(self, pool: Pool) -> bool:
-        """Reserves a slot on a worker that will soon be ready, and starts one if need be."""
+    def _promise(self, pool: Pool, waiter: Waiter) -> bool:
+        """Reserves a slot on a worker that will soon be ready, and wishes for one if need be."""
         parallel = pool.variant.parallel or 0
         coming = sum(parallel - worker.in_flight for worker in pool.workers if worker.state in _SOON_READY)
         promised = self._promised.get(pool, 0)
-        if promised >= coming + parallel * self._started.get(pool, 0) and not self._start(pool):
+        since = max(waiter.ticket.arrived, pool.yielded_at)  # or the requests left over from a drain would undo it
+        start_at = pool.start_at if pool.start_error else min(pool.start_at, pool.failed_at + _LONGEST_WAIT_AFTER_CRASH)
+        if promised >= coming + parallel * self._wished.get(pool, 0) and not self._wish(pool, since, start_at):
             return False
         self._promised[pool] = promised + 1
         return True
 
-    def _start(self, pool: Pool) -> bool:
-        if not pool.managed or self._size(pool) >= pool.variant.settings.replicas or not self._due(pool.start_at):
+    def _wish(self, pool: Pool, since: float, start_at: float) -> bool:
+        if not pool.managed or self._size(pool) >= pool.variant.settings.replicas or not self._due(start_at):
             return False
-        self._started[pool] = self._started.get(pool, 0) + 1
-        self.actions.append(Start(pool))
+        if pool in self._wished or any(worker.state in _WORKING for worker in pool.workers):
+            since = math.inf  # a further replica takes only memory that is free
+            if pool.variant.footprint.each > self.snapshot.budget - reserved_bytes(self.snapshot.pools):
+                return False
+        elif self._pinned_out(pool):
+            return False
+        self._wished[pool] = self._wished.get(pool, 0) + 1
+        self._wishes.append(Wish(pool, since))
         return True
 
     def _size(self, pool: Pool) -> int:
-        return len(pool.workers) + self._started.get(pool, 0)
+        return len(pool.workers) + self._wished.get(pool, 0)
 
     def _load(self, worker: Worker) -> int:
         return worker.in_flight + self._granted.get(worker, 0)

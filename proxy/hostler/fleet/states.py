@@ -44,6 +44,7 @@ class Pool:
     failed_at: float = float("-inf")
     start_at: float = 0  # the end of the backoff
     start_error: HostlerError | None = None  # set while the last start is one that failed
+    yielded_at: float = 0  # when it last had to leave
     retired: bool = False  # the catalog no longer has it
 
     @property

@@ -1,59 +1,70 @@
 """Builds a catalog from the settings, what is on the disk and what the servers list."""
 
-import platform
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from hostler_backends.engines import adapter_for_listing
+from hostler_backends.discovery import Skipped, discover
+from hostler_backends.engines import able_engines
+from hostler_backends.machine import APPLE_SILICON
 from hostler_backends.models import describe
 from hostler_backends.models.info import Format, ModelError
 from hostler_backends.models.source import Repo
 
 from .. import variants
+from ..budget import Budget
 from ..catalog import Catalog, Model
-from ..config import ModelSettings, Settings, VariantSettings, inherit
-from ..upstream.listing import Listed, Listing
-from ..variants import Server, Variant
+from ..config import Settings, VariantSettings, inherit
+from ..upstream.listing import Listing
+from ..variants import Variant
+from .attached import listed_variants, on_server
 
-_APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
-DEFAULT_ORDER = ["mlx", "gguf"] if _APPLE_SILICON else ["gguf", "mlx"]
+DEFAULT_ORDER = ["mlx", "gguf"] if APPLE_SILICON else ["gguf", "mlx"]
 
 
 @dataclass(frozen=True)
 class Assembly:
     settings: Settings
+    budget: Budget
     listings: Mapping[str, Listing] = field(default_factory=dict)
     download_failures: Mapping[Repo, str] = field(default_factory=dict)
+    running: Sequence[Variant] = ()
 
     def catalog(self) -> Catalog:
-        """Reads files, so keep it off the event loop. A configured name hides the same name on a server."""
-        models = {name: self._configured(name, model) for name, model in self.settings.models.items()}
-        taken = {*models, *(alias for model in models.values() for alias in model.aliases)}
-        return Catalog([*models.values(), *(model for model in self._attached() if model.name not in taken)])
-
-    def _configured(self, name: str, model: ModelSettings) -> Model:
-        built = [self._variant(name, settings) for settings in model.variants]
-        order = [kind for kind in model.prefer if kind in tuple(Format)] or DEFAULT_ORDER
-
-        def place(variant: Variant) -> tuple[int, int]:
-            twin = next(index for index, other in enumerate(built) if other is variant or _same_copy(variant, other))
-            return order.index(variant.format) if variant.format in order else len(order), twin
-
-        places = sorted(set(map(place, built)))
-        ranked = (replace(variant, rank=places.index(place(variant))) for variant in built)
-        return Model(name, tuple(sorted(ranked, key=lambda variant: variant.rank)), model.aliases)
+        """Reads files, so keep it off the event loop. A configured name hides the same name on the disk or a server."""
+        models = {
+            name: Model(
+                name, _ranked([self._variant(name, each) for each in model.variants], model.prefer), model.aliases
+            )
+            for name, model in self.settings.models.items()
+        }
+        taken = {name.casefold() for model in models.values() for name in (model.name, *model.aliases)}
+        found, skipped = self._discovered(taken)
+        models |= found
+        for name, remote in listed_variants(self.settings, self.listings).items():
+            if name.casefold() not in taken:
+                local = models.get(name, Model(name, ()))
+                after = (replace(variant, rank=len(local.variants) + variant.rank) for variant in remote)
+                models[name] = replace(local, variants=(*local.variants, *after))
+        sized = self.budget.fit([variant for model in models.values() for variant in model.variants])
+        fitted = (replace(model, variants=tuple(sized[each] for each in model.variants)) for model in models.values())
+        return Catalog(fitted, skipped)
 
     def _variant(self, name: str, settings: VariantSettings) -> Variant:
+        """One that has a worker outlives its files: they may only have been moved for a moment."""
+        variant = self._read(name, settings)
+        earlier = (each for each in self.running if (each.model, each.settings) == (name, settings))
+        return next(earlier, variant) if variant.problem else variant
+
+    def _read(self, name: str, settings: VariantSettings) -> Variant:
         if settings.command:
             return variants.from_command(name, settings, settings.command)
         if settings.server:
-            return self._on_server(name, settings, settings.server)
+            return on_server(name, settings, settings.server, self.settings, self.listings)
         source = settings.source
         path = source.downloaded() if isinstance(source, Repo) else source
         try:
             if path:
-                return variants.from_file(name, settings, describe(path))
+                return variants.from_file(name, settings, describe(path), self.budget.machine.gpu)
             problem = f"{source} has not been downloaded yet."
         except ModelError as error:
             problem = str(error)
@@ -61,55 +72,39 @@ class Assembly:
             problem = self.download_failures.get(source, problem)
         return variants.unusable(name, settings, problem)
 
-    def _attached(self) -> list[Model]:
-        """Servers that list the same name share its load. Another Hostler's formats keep its order."""
-        found: dict[str, list[Variant]] = {}
-        for server, listing in self.listings.items():
-            for name, listed in listing.models.items():
-                formats = _formats(listed)
-                for rank, remote in enumerate([f"{name}:{kind}" for kind in formats] if len(formats) > 1 else [name]):
-                    settings = inherit(self.settings.defaults, server=server, model=remote)
-                    found.setdefault(name, []).append(replace(self._on_server(name, settings, server), rank=rank))
-        return [Model(name, tuple(sorted(each, key=lambda variant: variant.rank))) for name, each in found.items()]
-
-    def _on_server(self, name: str, settings: VariantSettings, server_name: str) -> Variant:
-        server, remote = self.settings.servers[server_name], settings.model or name
-        listing = self.listings.get(server_name) or Listing(server.url)
-        listed, stated = _find(listing, remote)
-        adapter, implied = adapter_for_listing(remote, listed.owned_by if listed else None)
-        problem = listing.problem
-        if problem is None and listed is None:
-            problem = (
-                f"doesn't list {remote!r}. Set `model` to one that it does: {', '.join(list(listing.models)[:10])}"
-            )
-        return Variant(
-            model=name,
-            settings=settings,
-            format=settings.format or server.format or stated or implied,
-            adapter=adapter,
-            problem=problem and f"The server {server_name} {problem}.",
-            server=Server(server_name, server, listing.base_url),
-            parallel=settings.parallel,
-            context=settings.context,
-        )
+    def _discovered(self, taken: set[str]) -> tuple[dict[str, Model], list[Skipped]]:
+        if self.settings.discover is None:
+            return {}, []
+        groups, skipped = discover(self.settings.discover)
+        # `preload` and `pinned` under `defaults` must not load everything that happens to be on the disk.
+        defaults = replace(self.settings.defaults, preload=False, pinned=False)
+        models = {}
+        for name, group in groups.items():
+            built = []
+            for info in group.builds:
+                if name in taken:
+                    skipped.append(Skipped(info.path, f"would be {name}, and the configured model of that name wins."))
+                elif not able_engines(info.format, info.task):
+                    skipped.append(Skipped(info.path, f"can only {info.task}, and that needs a GGUF build."))
+                else:
+                    built.append(
+                        variants.from_file(name, inherit(defaults, source=info.path), info, self.budget.machine.gpu)
+                    )
+            if built:
+                aliases = tuple(a for a in group.aliases if a.casefold() not in taken and not {"*", "?"} & set(a))
+                models[name] = Model(name, _ranked(built), aliases)
+        return models, skipped
 
 
-def _same_copy(one: Variant, other: Variant) -> bool:
-    on_servers = one.server and other.server and one.adapter and other.adapter
-    return bool(on_servers) and (one.settings.model or one.model) == (other.settings.model or other.model)
-
-
-def _formats(listed: Listed) -> list[Format]:
-    stated = listed.formats if listed.owned_by == "hostler" and isinstance(listed.formats, list) else []
-    return [Format(kind) for kind in stated if kind in tuple(Format)]
-
-
-def _find(listing: Listing, remote: str) -> tuple[Listed | None, Format | None]:
-    """A server's entry for a name, and its format if the server states just one."""
-    if listed := listing.models.get(remote) or listing.models.get(f"{remote}:latest"):
-        formats = _formats(listed)
-        return listed, formats[0] if len(formats) == 1 else None
-    base, _, pin = remote.rpartition(":")
-    if (listed := listing.models.get(base)) and pin in _formats(listed):
-        return listed, Format(pin)
-    return None, None
+def _ranked(built: Sequence[Variant], prefer: Iterable[str] = ()) -> tuple[Variant, ...]:
+    """By `prefer`, then by the listed order. Servers that know the model by the same name share a rank."""
+    order = [kind for kind in prefer if kind in tuple(Format)] or DEFAULT_ORDER
+    names = [(variant.settings.model or variant.model) if variant.server else variant for variant in built]
+    places = [
+        (order.index(variant.format) if variant.format in order else len(order), names.index(name))
+        for variant, name in zip(built, names, strict=True)
+    ]
+    ranked = (
+        replace(variant, rank=sorted(set(places)).index(place)) for variant, place in zip(built, places, strict=True)
+    )
+    return tuple(sorted(ranked, key=lambda variant: variant.rank))

@@ -5,8 +5,10 @@ import logging
 from collections.abc import Coroutine
 from contextlib import suppress
 
+from hostler_backends.engines import listing_interrupts
 from hostler_backends.models.source import Repo
 
+from ..budget import Budget
 from ..catalog import Catalog, Choice
 from ..config import Settings
 from ..errors import HostlerError
@@ -22,20 +24,22 @@ _LOOK_SPACING = 0.25  # so that requests for missing names can't become a flood 
 
 
 class Inventory:
-    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+    def __init__(self, settings: Settings, budget: Budget, fleet: Fleet) -> None:
         self.catalog = Catalog()
         self.listings = {name: Listing(server.url) for name, server in settings.servers.items()}
-        self._settings, self._fleet = settings, fleet
+        self._settings, self._budget, self._fleet = settings, budget, fleet
+        self.opened = asyncio.Event()  # there is a first catalog
         self._download_failures: dict[Repo, str] = {}
         self._jobs: dict[object, asyncio.Task[None]] = {}
         self._assembling, self._downloading = asyncio.Lock(), asyncio.Lock()
         self._next_look = 0.0
 
     async def start(self) -> None:
-        await self._look()
+        await self._job("look", self._look())
+        self.opened.set()
         for variant in self.catalog.variants:
-            if variant.problem and not variant.server and not missing_repo(variant):
-                log.warning("%s: %s", variant.settings.place or variant.model, variant.problem)
+            if variant.problem and variant.settings.place and not variant.server and not missing_repo(variant):
+                log.warning("%s: %s", variant.settings.place, variant.problem)
         for name in self.listings:
             self._job(("watch", name), self._watch(name))
         for repo in missing_repos(self.catalog):
@@ -46,6 +50,12 @@ class Inventory:
         for job in jobs:
             job.cancel()
         await asyncio.gather(*jobs, return_exceptions=True)
+
+    async def rescan(self) -> Catalog:
+        """The disk is looked at when someone asks, so that an idle Hostler does nothing."""
+        await self.opened.wait()
+        await asyncio.shield(self._job("rescan", self._assemble()))
+        return self.catalog
 
     async def choose(self, name: str) -> Choice:
         """Looks again before it says no: a server may have come up, or a file been put in place."""
@@ -87,10 +97,14 @@ class Inventory:
 
     async def _list(self, name: str) -> None:
         server, last = self._settings.servers[name], self.listings[name]
-        # A busy server is judged by its requests. Asking llama_cpp.server for its list would end its live stream.
-        if last.problem is None and self._busy(name):
+        if (
+            last.problem is None
+            and self._busy(name)
+            and any(listing_interrupts(m.owned_by) for m in last.models.values())
+        ):
             return
         listing = await fetch_listing(server.url, server.api_key, last)
+        # A busy server is judged by its requests, not by a slow list.
         if listing == last or (listing.problem and last.problem is None and self._busy(name)):
             return
         if listing.problem:
@@ -116,6 +130,9 @@ class Inventory:
 
     async def _assemble(self) -> None:
         async with self._assembling:
-            assembly = Assembly(self._settings, dict(self.listings), dict(self._download_failures))
+            running = [worker.variant for worker in self._fleet.workers.values() if worker.pool.managed]
+            assembly = Assembly(
+                self._settings, self._budget, dict(self.listings), dict(self._download_failures), running
+            )
             self.catalog = await asyncio.to_thread(assembly.catalog)
             self._fleet.sync(self.catalog.variants)

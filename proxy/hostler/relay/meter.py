@@ -40,15 +40,7 @@ class Meter:
                 self._first, self._last = self._first or now, now
             if chunk.choices:
                 self._finished = now
-            if chunk.usage:
-                self._add_usage(chunk.usage)
-
-    def _add_usage(self, usage: dict[str, Any]) -> None:
-        if self.usage and self.worker and self.worker.upstream.adapter.usage_per_choice:
-            generated = token_count(self.usage, "completion_tokens") + token_count(usage, "completion_tokens")
-            total = token_count(self.usage, "prompt_tokens") + generated
-            usage = {**self.usage, "completion_tokens": generated, "total_tokens": total}
-        self.usage = usage
+            self.usage = chunk.usage or self.usage
 
     def record(self, error: HostlerError | None, client_left: bool = False) -> None:
         outcome = "cancelled" if client_left else error.culprit if error else "ok"

@@ -8,7 +8,6 @@ from hostler_backends.engines.adapter import Ability, Fields
 
 from ..errors import HostlerError, Retry
 from ..fleet import Fleet, Ticket, Worker
-from ..fleet.scheduler import NO_WORKER
 from ..inventory import Inventory
 from ..upstream.chunks import Chunk
 from ..upstream.exchange import Exchange
@@ -47,48 +46,46 @@ class Relay:
 
     async def run(self, call: Call, sink: Sink, meter: Meter) -> None:
         ticket = Ticket(meter.arrived)
-        too_small: list[Variant] = []
+        refusals: list[tuple[Variant, Retry]] = []
         failure: HostlerError | None = None
         for _ in range(TRIES):
             choice = await self._inventory.choose(call.model)
             meter.model = choice.model.name
-            ticket.variants = [variant for variant in choice.able_to(call.needs) if _may_fit(variant, too_small)]
+            ticket.variants = [variant for variant in choice.able_to(call.needs) if not _ruled_out(variant, refusals)]
             if not ticket.variants:
                 break
+            worker, began = None, time.monotonic()
             try:
-                await self._try(call, ticket, sink, meter)
+                async with self._fleet.lease(ticket) as worker:
+                    meter.leased(worker, waited=time.monotonic() - began)
+                    await _pass_on(call, worker, sink, meter)
             except HostlerError as error:
+                failure = error if worker else failure or error  # why a worker failed says more than that none is left
                 if sink.committed or error.retry is None:
-                    raise
-                if error.code == NO_WORKER or meter.worker is None:
-                    failure = failure or error  # why the last worker failed says more
-                    continue
-                failure = error
+                    break
                 if error.retry is Retry.ALONE:
                     ticket.alone = True
-                elif error.retry is Retry.LARGER:
-                    too_small.append(meter.worker.variant)
-                else:
-                    ticket.tried.add(meter.worker)
+                elif worker:
+                    ticket.tried.add(worker)
+                    refusals.append((worker.variant, error.retry))
             else:
                 return await sink.finish(meter.usage)
         assert failure is not None
         raise failure
 
-    async def _try(self, call: Call, ticket: Ticket, sink: Sink, meter: Meter) -> None:
-        began = time.monotonic()
-        async with self._fleet.lease(ticket) as worker:
-            meter.leased(worker, waited=time.monotonic() - began)
-            sink.begin(worker)
-            with Exchange(worker.upstream, call.route, call.fields, meter.request_id) as exchange:
-                while chunks := await exchange.read():
-                    meter.observe(chunks)
-                    await sink.write(chunks)
+
+async def _pass_on(call: Call, worker: Worker, sink: Sink, meter: Meter) -> None:
+    sink.begin(worker)
+    with Exchange(worker.upstream, call.route, call.fields, meter.request_id) as exchange:
+        while chunks := await exchange.read():
+            meter.observe(chunks)
+            await sink.write(chunks)
 
 
-def _may_fit(variant: Variant, too_small: list[Variant]) -> bool:
+def _ruled_out(variant: Variant, refusals: list[tuple[Variant, Retry]]) -> bool:
     """Only a worker can count a prompt's tokens, so its refusal is what rules out the variants no larger than it."""
-    for small in too_small:
-        if variant.runs_like(small) or (variant.context and small.context and variant.context <= small.context):
-            return False
-    return True
+    for refuser, retry in refusals:
+        no_larger = variant.context and refuser.context and variant.context <= refuser.context
+        if retry is not Retry.ELSEWHERE and (variant.runs_like(refuser) or (retry is Retry.LARGER and no_larger)):
+            return True
+    return False

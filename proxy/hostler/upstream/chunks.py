@@ -1,5 +1,7 @@
 """The pieces of a worker's reply, decoded only as far as the proxy needs."""
 
+import json
+import re
 from typing import Any
 
 import msgspec
@@ -45,9 +47,16 @@ _USAGE = msgspec.json.Decoder(dict[str, Any] | None)
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
-def read_members(data: bytes) -> Members:
-    # In valid JSON a line break is only white space, but inside an event it would end the line.
-    return _MEMBERS.decode(data.replace(b"\n", b" ").replace(b"\r", b" "))
+def read_members(data: bytes, infinities: bool = True) -> Members:
+    """Takes what Python and JavaScript write beyond strict JSON: half a surrogate pair, and infinite numbers."""
+    try:
+        return _MEMBERS.decode(data)
+    except msgspec.DecodeError as error:
+        try:
+            value = json.loads(data.decode(), parse_constant=(lambda word: None) if infinities else int)
+        except ValueError:
+            raise error from None
+    return _MEMBERS.decode(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False)))
 
 
 def read_chunk(members: Members) -> Chunk:
@@ -70,6 +79,18 @@ def as_one_chunk(members: Members) -> Members:
             if calls := msgspec.convert(delta.get("tool_calls"), list[dict[str, Any]] | None):
                 delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(calls)]
     return {**members, "choices": Raw(msgspec.json.encode(choices))}
+
+
+def add_usages(usages: list[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
+    """From each choice's prompt and usage. A prompt counts once, however many choices it has."""
+    if len(usages) == 1:
+        return usages[0][1]
+    prompts = dict(reversed(usages)).values()
+    read = sum(token_count(usage, "prompt_tokens") for usage in prompts)
+    cached = sum(token_count(usage.get("prompt_tokens_details"), "cached_tokens") for usage in prompts)
+    written = sum(token_count(usage, "completion_tokens") for _, usage in usages)
+    totals = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return {**totals, "prompt_tokens_details": {"cached_tokens": cached}}
 
 
 def token_count(usage: object, key: str) -> int:

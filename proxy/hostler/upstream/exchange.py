@@ -1,13 +1,14 @@
 """One request to one worker, and its reply as chunks."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
 from hostler_backends.engines.adapter import Adapter, Fields
 
 from ..errors import HostlerError, worker_failed
-from .chunks import UNREADABLE, Chunk, Members, as_one_chunk, read_chunk, read_members
+from .chunks import UNREADABLE, Chunk, Members, add_usages, as_one_chunk, read_chunk, read_members
 from .client import Client
 from .connection import Broken, Connection
 from .refusals import refusal
@@ -19,6 +20,7 @@ GENERATING_ROUTES = ("/chat/completions", "/completions")
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _MAX_ERROR_BYTES = 16 * 2**20  # some servers quote the whole request
 _MAX_REPLY_BYTES = 512 * 2**20
+_USUAL = (b"", b"message")
 _NOTHING = (b"null", b'""', b"{}", b"false")
 
 
@@ -41,6 +43,7 @@ class Exchange:
         self._connection: Connection | None = None
         self._events: EventParser | None = None
         self._finished: dict[int | None, bool] = {}  # for each choice so far
+        self._usages: list[tuple[int, dict[str, Any]]] = []
         self._ended = False
         self._error: HostlerError | None = None
 
@@ -90,18 +93,20 @@ class Exchange:
 
     def _take_events(self, parser: EventParser, data: bytes, chunks: list[Chunk]) -> None:
         if not data:
-            return self._end()  # not every server sends [DONE]
+            prompt = self._fields.get("prompt")  # not every server sends [DONE]; then no choice may be missing
+            return self._end(self._fields.get("n", 1) * (len(prompt) if isinstance(prompt, list) else 1))
         for name, payload in parser.feed(data):
             if name == b"error":
                 raise self._refusal(None, payload)
             if payload.startswith(b"[DONE]"):
                 return self._end()
-            if payload.strip() and (not name or b'"choices"' in payload or b'"error"' in payload):  # else a ping
+            if payload.strip() and (name in _USUAL or b'"choices"' in payload or b'"error"' in payload):  # else a ping
                 self._add(self._members(payload), chunks)
         return None
 
     def _members(self, data: bytes) -> Members:
-        members = read_members(data)
+        # In valid JSON a line break is only white space, but inside an event it would end the line.
+        members = read_members(data.replace(b"\n", b" ").replace(b"\r", b" "))
         if "error" in members and bytes(members["error"]) not in _NOTHING:
             raise self._refusal(None, data)
         return members
@@ -111,14 +116,20 @@ class Exchange:
         for choice in chunk.choices:
             if choice.finish_reason or choice.index not in self._finished:
                 self._finished[choice.index] = bool(choice.finish_reason)
+        if chunk.usage and self._upstream.adapter.usage_per_choice:
+            prompt = (chunk.choices[0].index or 0) // self._fields.get("n", 1) if chunk.choices else 0
+            self._usages.append((prompt, chunk.usage))
+            chunk.usage = add_usages(self._usages)
         chunks.append(chunk)
 
-    def _end(self) -> None:
+    def _end(self, choices: int = 1) -> None:
         """Only a finish reason shows that a reply is whole: some servers send [DONE] after cutting one short."""
-        if self._generates and not (self._finished and all(self._finished.values())):
+        if self._generates and not (len(self._finished) >= choices and all(self._finished.values())):
             raise Broken("ended its stream before the reply was finished")
         self._ended = True
 
     def _refusal(self, status: int | None, body: bytes) -> HostlerError:
         upstream = self._upstream
-        return refusal(upstream.name, upstream.adapter, status, upstream.client.redact(body.decode(errors="replace")))
+        return refusal(
+            upstream.name, upstream.adapter, self._route, status, upstream.client.redact(body.decode(errors="replace"))
+        )

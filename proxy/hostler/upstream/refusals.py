@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from hostler_backends.engines.adapter import Adapter, Cause
+from hostler_backends.engines.adapter import Adapter, Cause, Program
 
 from ..errors import Culprit, HostlerError, Retry, bad_request, worker_failed
 from .chunks import UNREADABLE
@@ -12,7 +12,7 @@ from .chunks import UNREADABLE
 _MAX_QUOTE = 2000
 
 
-def refusal(who: str, adapter: Adapter, status: int | None, body: str) -> HostlerError:
+def refusal(who: str, adapter: Adapter, route: str, status: int | None, body: str) -> HostlerError:
     """`status` is None for an error inside a stream, which may carry one of its own."""
     error = _error_object(body)
     said = str(error.get("message") or body or "no reason given")[:_MAX_QUOTE]
@@ -29,8 +29,12 @@ def refusal(who: str, adapter: Adapter, status: int | None, body: str) -> Hostle
         return bad_request(said)
     if status in (401, 403):
         return worker_failed(f"{who} refused Hostler with a {status}. Check its `api_key` in the config.")
+    if status == 404 and route == "/chat/completions" and not isinstance(adapter, Program):
+        return worker_failed(f"{who} is listed by its server, which answers 404 for it: {said}")
     if status in (404, 405, 501):
-        return HostlerError(400, "unsupported", f"{who} doesn't offer this ({status}): {said}", retry=Retry.ELSEWHERE)
+        return HostlerError(
+            400, "unsupported", f"{who} doesn't offer this ({status}): {said}", retry=Retry.OTHER_VARIANT
+        )
     if status in (408, 429):
         return HostlerError(
             429, "worker_busy", f"{who} is busy: {said}", Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1

@@ -6,7 +6,7 @@ import logging
 from starlette.types import Receive, Send
 
 from ..dialects import Route
-from ..errors import Culprit, HostlerError, unavailable
+from ..errors import Culprit, HostlerError, bad_request, unavailable
 from ..metrics import Metrics
 from ..relay import Meter, Relay
 from .responder import Responder
@@ -27,7 +27,7 @@ class Endpoint:
         client = _Client(receive)
         failure = None
         try:
-            call, responder.new_writer = route.read(await client.body())
+            call, responder.new_writer = route.read(await read_body(receive))
             with client:
                 await self._relay.run(call, responder, meter)
         except HostlerError as error:
@@ -44,6 +44,20 @@ class Endpoint:
             await responder.fail(failure)
 
 
+async def read_body(receive: Receive) -> bytes:
+    parts, size = [], 0
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise bad_request("The client left before it had sent its request.")
+        parts.append(message["body"])
+        size += len(message["body"])
+        if size > MAX_BODY_BYTES:
+            raise HostlerError(413, "request_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+        if not message["more_body"]:
+            return b"".join(parts)
+
+
 class _Client:
     """Inside its `with` block, a client that hangs up cancels the request, wherever that is waiting."""
 
@@ -52,20 +66,6 @@ class _Client:
     def __init__(self, receive: Receive) -> None:
         self.left = False
         self._receive = receive
-
-    async def body(self) -> bytes:
-        parts, size = [], 0
-        while True:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                self.left = True
-                raise asyncio.CancelledError
-            parts.append(message["body"])
-            size += len(message["body"])
-            if size > MAX_BODY_BYTES:
-                raise HostlerError(413, "request_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
-            if not message["more_body"]:
-                return b"".join(parts)
 
     def __enter__(self) -> None:
         self._watcher = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._begin, asyncio.current_task())

@@ -12,7 +12,7 @@ def check_exposure(settings: Settings) -> None:
         ipaddress.ip_address(host).is_loopback for host in _hosts(settings.listen)
     ):
         raise ConfigError(
-            f"Listening on {settings.listen} would let anyone on the network use your models. "
+            f"{settings.listen_place}: {settings.listen} would let anyone on the network use your models. "
             "Set `api_keys` in the config, or `open_to_network: true` if that is what you want."
         )
 

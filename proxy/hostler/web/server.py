@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from ..budget import budget_bytes
+from ..budget import Budget
 from ..catalog import Catalog
 from ..config import Settings
 from ..fleet import Fleet
@@ -26,19 +26,28 @@ log = logging.getLogger("hostler")
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-async def serve(settings: Settings, sockets: list[socket.socket], on_ready: Callable[[Catalog], None]) -> None:
+async def serve(
+    settings: Settings, budget: Budget, sockets: list[socket.socket], on_ready: Callable[[Catalog], None]
+) -> None:
     metrics = Metrics()
-    fleet = Fleet(metrics, budget_bytes(settings.memory), settings.max_queue)
+    fleet = Fleet(metrics, budget.bytes, settings.swap_after, settings.max_queue)
     metrics.watch(fleet)
-    inventory = Inventory(settings, fleet)
+    inventory = Inventory(settings, budget, fleet)
     app = App(Guards(settings), Endpoint(Relay(inventory, fleet), metrics), Admin(inventory, fleet, metrics))
     server = _Server(app, settings.drain_timeout)
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, server.drain)
-    try:
+
+    async def open_inventory() -> None:
+        """Beside the server, which listens at once. Requests wait for the first catalog."""
         await inventory.start()
         on_ready(inventory.catalog)
-        await server.serve(sockets)
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            opening = tasks.create_task(open_inventory())
+            await server.serve(sockets)
+            opening.cancel()
     finally:
         await server.end_requests()
         await inventory.close()

@@ -35,11 +35,13 @@ class StreamWriter:
     def feed(self, chunks: list[Chunk]) -> bytes:
         events = []
         for chunk in chunks:
+            passes = bool(chunk.choices or (chunk.members and not chunk.usage))
             chunk.members["model"] = self._model
             if chunk.usage:  # workers report it in different places, and `finish` in the one that OpenAI does
                 self._beside_usage = chunk.members
             if chunk.choices:
                 self._envelope = chunk.members
+            if passes:
                 events.append(b"data: %b\n\n" % encode(chunk.members))
         return b"".join(events)
 

@@ -12,6 +12,7 @@ from hostler_backends.engines.adapter import Ability, Fields
 
 from ...errors import bad_request
 from ...relay import Call
+from ...upstream.chunks import UNREADABLE, read_members
 from ..dialect import Writer
 from .media import check_parts
 from .replies import DocumentWriter, StreamWriter, WholeWriter
@@ -21,6 +22,7 @@ Parsed = tuple[Call, Callable[[], Writer]]
 _NotEmpty = Meta(min_length=1)
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Texts = Annotated[list[str | int | list[int] | dict[str, Any]], _NotEmpty]
 _Limit = Annotated[int, Meta(ge=-1)]
 
 
@@ -66,15 +68,12 @@ _GENERATION = _COMMON | _decoders(
     response_format=_ResponseFormat,
 )
 _CHAT = _GENERATION | _decoders(tools=list[_Typed], tool_choice=str | _Typed, logprobs=bool, top_logprobs=int)
-_COMPLETION = _GENERATION | _decoders(
-    prompt=str | Annotated[list[Any], _NotEmpty] | dict[str, Any], logprobs=int | bool
+_COMPLETION = _GENERATION | _decoders(prompt=str | _Texts | dict[str, Any], logprobs=int | bool, echo=bool, suffix=str)
+_EMBEDDINGS = _COMMON | _decoders(input=Annotated[str, _NotEmpty] | _Texts, encoding_format=str, dimensions=int)
+_RERANK = _COMMON | _decoders(
+    query=str, documents=Annotated[list[str | dict[str, Any]], _NotEmpty], top_n=Annotated[int, Meta(ge=1)]
 )
-_EMBEDDINGS = _COMMON | _decoders(
-    input=Annotated[str, _NotEmpty] | Annotated[list[Any], _NotEmpty], encoding_format=str, dimensions=int
-)
-_RERANK = _COMMON | _decoders(query=str, documents=Annotated[list[Any], _NotEmpty], top_n=Annotated[int, Meta(ge=1)])
 
-_FIELDS = Decoder(dict[str, Raw])
 _NULL = Raw(b"null")
 
 
@@ -91,7 +90,10 @@ def read_completion(body: bytes) -> Parsed:
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
         fields["prompt"] = prompt[0]
     elif isinstance(prompt, list) and not isinstance(prompt[0], int):
+        fields["prompt"] = prompt
         needs.add(Ability.CHOICES)
+    if known.get("echo") or known.get("suffix"):
+        needs.add(Ability.ECHO)
     return _generation("/completions", fields, known, needs)
 
 
@@ -115,7 +117,7 @@ def _generation(route: str, fields: Fields, known: Fields, needs: set[Ability]) 
             del fields[name]
         elif name in known:
             fields[name] = known[name]
-    fields.update((name, known[name]) for name in ("stop", "top_k", "seed") if name in known)
+    fields.update((name, known[name]) for name in ("stop", "top_k", "seed", "n") if name in known)
     needs.add(Ability.GENERATE)
     if known.get("n", 1) > 1:
         needs.add(Ability.CHOICES)
@@ -137,8 +139,8 @@ def _read(
     try:
         if not body.isascii():
             body.decode()  # an undecoded field would carry bad UTF-8 to the worker
-        fields: Fields = _FIELDS.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        fields = read_members(body, infinities=False)
+    except UNREADABLE as error:
         raise bad_request(f"The body must be a JSON object in UTF-8: {error}.") from None
     known = {}
     for name in fields.keys() & decoders.keys():

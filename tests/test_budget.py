@@ -1,0 +1,124 @@
+"""The budget, and the contexts that are chosen to fit it."""
+
+import re
+
+import pytest
+
+from hostler.budget import Budget
+from hostler.config import Percent, load_settings
+from hostler.errors import HostlerError
+from hostler.inventory.assembly import Assembly
+from hostler_backends.engines import ENGINES
+from hostler_backends.machine import Gpu, Machine, apple_machine, other_machine
+from support import files
+
+GIB = 2**30
+SHAPE = {"block_count": 32, "embedding_length": 4096, "attention__head_count": 32, "attention__head_count_kv": 8}
+
+
+@pytest.mark.parametrize(("ram", "sysctl", "budget"), [(24, "0\n", 16), (64, "", 48), (64, "57344\n", 56)])
+def test_auto_follows_metals_working_set(ram, sysctl, budget):
+    assert apple_machine(ram * GIB, sysctl).auto_bytes == budget * GIB
+
+
+V2 = {"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/b/memory.max": "max\n", "sys/fs/cgroup/a/memory.max": 8 * GIB}
+V1 = {"proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/1\n", "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB}
+VRAM = "sys/class/drm/card0/device/mem_info_vram_total"
+
+
+@pytest.mark.parametrize(
+    ("system", "nvidia", "budget"),
+    [
+        ({}, "", 24),
+        (V2, "", 6),
+        (V1, "", 3),
+        ({}, "10240\n10240\n", 18),
+        ({}, "[N/A]\n", 24),
+        (V2, "10240\n", 6),
+        ({VRAM: 10 * GIB}, "", 9),
+        ({VRAM: GIB // 2}, "", 24),
+    ],
+)
+def test_auto_respects_a_cgroup_and_a_discrete_gpu(tmp_path, system, nvidia, budget):
+    for name, text in system.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    assert other_machine(32 * GIB, tmp_path, nvidia).auto_bytes == budget * GIB
+
+
+def test_a_budget_is_auto_a_size_or_a_share():
+    machine = Machine(100, 70, "")
+    assert [Budget.of(setting, machine).bytes for setting in (None, 5, Percent(50))] == [70, 5, 50]
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch):
+    """`chat` has 8.5 GiB of weights and 128 KiB of KV cache a token; `embed` has 2.1 GiB of weights."""
+    for engine in ENGINES.values():
+        monkeypatch.setattr(engine, "installed", lambda env: True)
+    files.gguf(tmp_path / "chat", tensors={"a": ("Q8_0", 2**17, 2**16)}, context_length=131072, **SHAPE)
+    files.gguf(tmp_path / "embed", "bert", {"a": ("Q8_0", 2**16, 2**15)}, attention__causal=False, context_length=512)
+    files.gguf(tmp_path / "tiny", context_length=2048)
+
+    def fit(gib, models, gpu=Gpu.METAL):
+        (tmp_path / "c.yaml").write_text(f"discover: false\nmodels: {{{models}}}")
+        budget = Budget.of(int(gib * GIB), Machine(0, 0, "", gpu))
+        catalog = Assembly(load_settings(tmp_path / "c.yaml"), budget).catalog()
+        fit.catalog = catalog
+        return catalog.variants
+
+    return fit
+
+
+def total(variants):
+    return sum(variant.footprint.of(variant.settings.replicas) for variant in variants) / GIB
+
+
+def test_with_room_the_context_is_the_limit(fit):
+    variants = fit(100, "a: chat, b: tiny, c: {source: chat, context: 100000}, d: {source: tiny, context: 100000}")
+    assert [variant.context for variant in variants] == [65_536, 2048, 100_000, 2048]
+
+
+def test_else_it_is_as_much_as_leaves_room_for_a_small_model(fit):
+    (variant,) = fit(16, "a: chat")
+    assert total([variant]) <= 14 < total([variant.with_context(variant.context + 512)])
+    assert fit(16, "a: {source: chat, kv_bits: 8}")[0].context == 65_536 > variant.context
+
+
+@pytest.mark.parametrize("gib", [11.2, 12, 14, 16])
+def test_a_chat_model_leaves_room_for_the_embedding_model_whenever_both_can_fit(fit, gib):
+    assert total(fit(gib, "a: chat, e: embed")) <= gib
+
+
+def test_a_tight_budget_is_not_spent_on_a_model_that_cannot_fit_anyway(fit):
+    assert fit(10, "a: chat, e: embed")[0].context >= 4096
+
+
+def test_pinned_models_share_the_budget_and_others_get_the_rest(fit):
+    a, b = fit(24, "a: {source: chat, pinned: true}, b: {source: chat, preload: true}")
+    assert a.context == b.context > 4096
+    assert total([a, b]) <= 22
+    assert total(fit(24, "a: {source: chat, pinned: true, context: 32768}, b: chat")) <= 24
+
+
+def test_mapped_weights_count_once_unless_each_worker_copies_them(fit):
+    replicas = "a: {source: chat, replicas: 2, context: 512}"
+    assert total(fit(100, replicas)) < 9.5
+    assert total(fit(100, replicas, Gpu.DISCRETE)) > 17
+    assert total(fit(100, "a: {source: chat, replicas: 2, memory: 1GiB}")) == 2
+
+
+def test_a_model_that_can_never_fit_is_refused_with_the_numbers_and_a_context_that_would(fit):
+    fit(12, "a: {source: chat, context: 65536}")
+    with pytest.raises(HostlerError, match=r"needs 16\.\d GiB at a context of 65,536, .* is 12\.0 GiB") as caught:
+        fit.catalog.choose("a").able_to(frozenset())
+    assert (caught.value.status, caught.value.code) == (400, "model_too_large")
+    plain, quantised = map(int, re.findall(r"`context: (\d+)`", str(caught.value)))
+    for settings in (f"context: {plain}", f"context: {quantised}, kv_bits: 8"):
+        assert not fit(12, f"a: {{source: chat, {settings}}}")[0].too_large
+    assert fit(12, f"a: {{source: chat, context: {plain + 512}}}")[0].too_large
+
+
+def test_or_with_a_quantisation_that_would(fit):
+    assert "Q4_K_M or 4-bit MLX build would fit" in fit(6, "a: chat")[0].problem
+    assert "No usual quantisation" in fit(1, "a: chat")[0].problem

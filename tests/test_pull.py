@@ -1,0 +1,102 @@
+"""Downloads, from a stand-in for the hub."""
+
+import subprocess
+
+import psutil
+import pytest
+
+from hostler_backends.models.info import ModelError
+from hostler_backends.models.source import Repo
+from support import files, real
+from support.harness import HOSTLER, alive, stop, text_of, wait_until
+from support.hub import Hub
+
+
+def weights(lab, rows=64, **options):
+    return files.gguf(lab.folder / "weights", tensors={"a": ("Q8_0", 1024, rows)}, **options).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("quantization", "chosen"),
+    [
+        (None, ["m-Q4_K_M.gguf"]),
+        ("q4_k", ["m.Q4_K.gguf"]),
+        ("F16", ["m-f16.gguf"]),
+        ("UD-Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]),
+        ("Q8_0", ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_quantisation_names_exactly_its_files(quantization, chosen):
+    names = "m-Q4_K_M.gguf m.Q4_K.gguf m-BF16.gguf m-f16.gguf mmproj-F16.gguf m-UD-Q4_K_XL.gguf README.md"
+    names += " Q8_0/m-Q8_0-00002-of-00002.gguf Q8_0/m-Q8_0-00001-of-00002.gguf"
+    assert Repo("a/m", quantization).choose_gguf(names.split()) == chosen
+    with pytest.raises(ModelError, match="one of BF16, F16, Q4_K, Q4_K_M, Q4_K_XL, Q8_0"):
+        Repo("a/m", "Q2_K").choose_gguf(names.split())
+
+
+def test_pull_takes_only_the_chosen_files_and_shows_progress(lab):
+    repo = {"M-Q8_0.gguf": weights(lab), "M-Q4_0.gguf": weights(lab, 32), "README.md": b"hello"}
+    hub = Hub(lab.stack, {"a/M-GGUF": repo | {"mmproj-F16.gguf": weights(lab, architecture="clip")}})
+    result = lab.command("pull", "a/M-GGUF:q8_0", env=hub.env)
+    assert "M-Q8_0.gguf: 100%" in result.stderr
+    assert " m" in result.stdout.splitlines()[-1]
+    assert lab.command("pull", "a/M-GGUF:q8_0", env=hub.env).returncode == 0
+    assert hub.sent == [("mmproj-F16.gguf", 0), ("M-Q8_0.gguf", 0)]
+
+
+def test_an_interrupted_pull_resumes(lab):
+    data = weights(lab, 2**14)
+    hub = Hub(lab.stack, {"a/m": {"m-Q8_0.gguf": data}})
+    hub.stall_at = 12 * 2**20
+    first = subprocess.Popen([*HOSTLER, "pull", "a/m"], env=lab.env | hub.env)
+    lab.stack.callback(stop, first)
+    wait_until(lambda: any(path.stat().st_size for path in lab.home.rglob("*.incomplete")))
+    first.kill()
+    hub.stall_at = None
+    assert lab.command("pull", "a/m", env=hub.env).returncode == 0
+    assert hub.sent[1][1] > 0
+    assert next(lab.home.rglob("m-Q8_0.gguf")).read_bytes() == data
+
+
+def test_what_goes_wrong_is_said_and_leaves_no_model(lab):
+    hub = Hub(lab.stack, {"a/m": {"m-Q8_0.gguf": weights(lab)}})
+    assert "Check its spelling" in lab.command("pull", "a/typo", env=hub.env).stderr
+    hub.claimed_size = 2**60
+    assert "of disk" in lab.command("pull", "a/m", env=hub.env).stderr
+    assert hub.sent == []
+    hub.claimed_size, hub.damages = None, True
+    assert "arrived damaged" in lab.command("pull", "a/m", env=hub.env).stderr
+    assert list(lab.home.rglob("blobs/*")) == []
+
+
+def test_a_request_never_downloads_what_is_not_in_the_config(lab):
+    hub = Hub(lab.stack, {"a/m": {"m-Q8_0.gguf": weights(lab)}})
+    hostler = lab.hostler(env=hub.env)
+    assert (
+        hostler.chat("a/m:Q8_0").status_code
+        == hostler.http.post("/hostler/load", json={"model": "a/m"}).status_code
+        == 404
+    )
+    assert hub.asked == []
+
+
+@pytest.mark.engines
+def test_a_configured_repo_is_downloaded_and_served(lab):
+    real.need("llama-server")
+    hub = Hub(lab.stack, {"a/m": {"m-Q4_0.gguf": (real.MODELS / real.model(real.Q4)).read_bytes()}})
+    hostler = lab.hostler(models={"m": "a/m:Q4_0", "typo": "a/typo"}, env=hub.env)
+    assert text_of(hostler.chat("m:gguf", max_tokens=2, temperature=0))
+    assert "Check its spelling" in hostler.chat("typo").text
+
+
+@pytest.mark.engines
+def test_sigterm_stops_the_download_of_a_launch(lab):
+    real.need("llama-server")
+    hub = Hub(lab.stack, {"a/m": {"m-Q8_0.gguf": weights(lab)}})
+    hub.stall_at = 1000
+    hostler = subprocess.Popen([*HOSTLER, "serve", "a/m", "--listen", "127.0.0.1:0"], env=lab.env | hub.env)
+    lab.stack.callback(stop, hostler)
+    wait_until(lambda: hub.sent)
+    (child,) = psutil.Process(hostler.pid).children()
+    stop(hostler)
+    assert not alive(child.pid)
