@@ -26,8 +26,9 @@ CASES = [
     ("llama-cpp-python", real.EMBEDDER, 512, 16),
     ("mlx-lm", real.MLX, 128, 16),
     ("mlx-lm", "wide-fp32", 1024, 16),
-    ("mlx-lm", "wide-fp32", 1024, 4),
+    ("mlx-lm", "wide-fp32", 256, 4),
 ]
+COMMA = 28  # random weights would write bytes that are no text
 WORDS = ["cat", "dog", "sun", "red", "one", "sea", "map", "box"]  # one token each
 
 
@@ -40,7 +41,8 @@ def measure(engine: str, model: str, context: int, kv_bits: int) -> tuple[int, i
         if model == real.EMBEDDER:
             http.post("/v1/embeddings", json={"model": "m", "input": [text] * 4}).raise_for_status()
         else:
-            http.post("/v1/completions", json={"model": "m", "prompt": text, "max_tokens": 12}).raise_for_status()
+            body = {"model": "m", "prompt": text, "max_tokens": 12, "logit_bias": {COMMA: 100}}
+            http.post("/v1/completions", json=body).raise_for_status()
 
     with hostler(models={"m": variant}) as http, ThreadPoolExecutor(8) as clients:
         slots = http.post("/hostler/load", json={"model": "m"}).json()["worker"]["parallel"]

@@ -95,9 +95,8 @@ def main() -> None:
         done, seconds, loads = zip(*(each[way] for each in rounds), strict=True)
         table[way] = min(done), statistics.median(seconds), loads[0] and max(loads)
         spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
-        print(
-            f"{way:20} completed {min(done)} to {max(done)} in {table[way][1]:.1f} s ({spread}), loads: {table[way][2] or '?'}"
-        )
+        counted = f", at most {table[way][2]:.0f} loads" if table[way][2] else ""
+        print(f"{way:20} completed {min(done)} to {max(done)} in {table[way][1]:.1f} s ({spread}){counted}")
     done, seconds, loads = table["hostler"]
     ratio = seconds / table["by hand"][1]
     conclude(

@@ -58,6 +58,8 @@ def fit(tmp_path, monkeypatch):
         monkeypatch.setattr(engine, "installed", lambda env: True)
     files.gguf(tmp_path / "chat", tensors={"a": ("Q8_0", 2**17, 2**16)}, context_length=131072, **SHAPE)
     files.gguf(tmp_path / "embed", "bert", {"a": ("Q8_0", 2**16, 2**15)}, attention__causal=False, context_length=512)
+    sizes = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
+    files.mlx(tmp_path / "mlx", {"a.weight": ("F16", 2**16, 2**15)}, max_position_embeddings=131072, **sizes)
     files.gguf(tmp_path / "tiny", context_length=2048)
 
     def fit(gib, models, gpu=Gpu.METAL):
@@ -88,6 +90,13 @@ def test_else_it_is_as_much_as_leaves_room_for_a_small_model(fit):
 @pytest.mark.parametrize("gib", [11.2, 12, 14, 16])
 def test_a_chat_model_leaves_room_for_the_embedding_model_whenever_both_can_fit(fit, gib):
     assert total(fit(gib, "a: chat, e: embed")) <= gib
+
+
+def test_mlx_gives_up_slots_for_context_unless_they_were_asked_for(fit):
+    chosen, asked, pooled = fit(21, "a: mlx, b: {source: mlx, parallel: 4}, c: chat")
+    assert (chosen.parallel, asked.parallel, pooled.parallel) == (1, 4, 4)
+    assert chosen.context >= 32_768 > 2 * asked.context
+    assert fit(100, "a: mlx")[0].parallel == 4
 
 
 def test_a_tight_budget_is_not_spent_on_a_model_that_cannot_fit_anyway(fit):

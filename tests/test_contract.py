@@ -165,7 +165,6 @@ def test_no_field_makes_the_engine_fetch_a_url(hostler):
         {"chat_template_kwargs": 5},
         {"tools": [{"type": "function"}]},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nonsense"}}}},
-        {"max_tokens": 8, "response_format": {"type": "json_schema", "json_schema": {"schema": DIGITS}}},
         {"messages": [{"role": "user", "content": [{"type": "nonsense"}]}]},
         {"messages": [QUESTION[0], {"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
     ],
@@ -174,6 +173,15 @@ def test_no_field_makes_the_engine_fetch_a_url(hostler):
 def test_an_odd_request_is_served_or_refused_and_harms_nothing(hostler, fields):
     reply = hostler.chat(**{"messages": QUESTION, "max_tokens": 1, **fields})
     assert reply.status_code in (200, 400), reply.text
+    assert [worker["state"] for worker in hostler.workers()] == ["ready"]
+    assert hostler.metric("worker_starts_total") == 1
+
+
+def test_a_schema_that_the_engine_cannot_follow_is_named_and_harms_nothing(hostler):
+    wanted = {"type": "json_schema", "json_schema": {"schema": DIGITS}}
+    for _ in range(3):
+        error = hostler.chat(messages=QUESTION, temperature=0, max_tokens=40, response_format=wanted).json()["error"]
+        assert "schema" in error["message"] or "response_format" in error["message"]
     assert [worker["state"] for worker in hostler.workers()] == ["ready"]
     assert hostler.metric("worker_starts_total") == 1
 

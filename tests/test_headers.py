@@ -177,6 +177,16 @@ def test_a_large_vocabulary_is_stepped_over(tmp_path):
     assert peak < 2**20
 
 
+def test_vocabularies_that_begin_alike_are_told_apart(tmp_path):
+    words = [f"token{n}" for n in range(20_000)]
+    for number, middle in enumerate(("a", "a", "a longer one", "a")):
+        general = {"tokenizer.ggml.tokens": [*words, middle, *words]}
+        assert (
+            describe(files.gguf(tmp_path / str(number), general=general, context_length=number + 1)).context_length
+            == number + 1
+        )
+
+
 def traced(read, path):
     """What reading gives, or its error, and the most memory that it took."""
     tracemalloc.start()

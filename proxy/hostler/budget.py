@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hostler_backends.engines.engine import Engine
 from hostler_backends.machine import Machine, this_machine
@@ -15,6 +16,7 @@ from .variants import Variant
 _STEP = 512
 _MOST = {Task.CHAT: 65_536, Task.EMBED: 8192, Task.RERANK: 8192}
 _USEFUL = 4096  # no room is left for a model that may never come at the price of less context than this
+_ROOMY = 32_768
 _SMALL_MODEL = 2 * 2**30
 
 
@@ -45,8 +47,7 @@ class Budget:
         open_ = [variant for variant in variants if _engine(variant) and variant.settings.context is None]
         for variant in [each for each in open_ if each.settings.memory is not None]:
             # Its `memory` is the room that its context has to fit in.
-            estimated = replace(variant, settings=replace(variant.settings, memory=None, replicas=1))
-            sized[variant] = variant.with_context(max(_largest([estimated], variant.footprint.each), _USEFUL))
+            sized[variant] = variant.with_context(max(_largest(_single(variant), variant.footprint.each), _USEFUL))
             open_.remove(variant)
         small = min(_SMALL_MODEL, self.bytes // 8)
         for variant in filter(_helps, open_):
@@ -56,11 +57,25 @@ class Budget:
 
         chats = [variant for variant in open_ if not _helps(variant)]
         staying = list(filter(_stays, variants))
-        for group in [[v for v in chats if _stays(v)], *([v] for v in chats if not _stays(v))]:
+        for group in filter(None, [[v for v in chats if _stays(v)], *([v] for v in chats if not _stays(v))]):
             beside = (sized[v] for v in staying if v not in group and (v.settings.pinned or any(map(_stays, group))))
-            context = self._context(group, self.bytes - _total(beside), helpers, small)
-            sized.update((variant, variant.with_context(context or self._alone(variant))) for variant in group)
+            context, fitted = self._context_and_slots(group, self.bytes - _total(beside), helpers, small)
+            sized.update(zip(group, (each.with_context(context or self._alone(each)) for each in fitted), strict=True))
         return {key: self._refused(v) if v.footprint.of(1) > self.bytes else v for key, v in sized.items()}
+
+    def _context_and_slots(
+        self, group: list[Variant], free: int, helpers: list[int], small: int
+    ) -> tuple[int, list[Variant]]:
+        """Where each request has a cache of its own, one with room for an agent's prompt beats four without."""
+        context = self._context(group, free, helpers, small)
+        for parallel in (2, 1):
+            if context < _ROOMY:
+                fewer = [
+                    variant if variant.settings.parallel else _tuned(variant, parallel=parallel) for variant in group
+                ]
+                if (longer := self._context(fewer, free, helpers, small)) > context * 1.25:
+                    context, group = longer, fewer
+        return context, group
 
     def _context(self, group: list[Variant], free: int, helpers: list[int], small: int) -> int:
         least = _total(variant.with_context(_STEP) for variant in group)
@@ -69,8 +84,7 @@ class Budget:
 
     def _alone(self, variant: Variant) -> int:
         """For one whose replicas, or whose company, don't all fit."""
-        single = replace(variant, settings=replace(variant.settings, replicas=1))
-        return min(_largest([single], self.bytes), _USEFUL) or _STEP
+        return min(_largest(_single(variant), self.bytes), _USEFUL) or _STEP
 
     def _refused(self, variant: Variant) -> Variant:
         at = f" at a context of {variant.context:,}" if _engine(variant) and not variant.settings.memory else ""
@@ -83,10 +97,7 @@ class Budget:
             return "Raise the top-level `memory`, or lower the variant's."
         ways: list[tuple[int, str]] = []
         for change in ({}, {"kv_bits": 8}, {"parallel": 1}):
-            tuned = variant.on(replace(engine, **change))  # type: ignore[arg-type]
-            context = _largest(
-                [replace(tuned, settings=replace(tuned.settings, replicas=1))], self.bytes, engine.context
-            )
+            context = _largest(_single(_tuned(variant, **change)), self.bytes, engine.context)
             if context > max((tokens for tokens, _ in ways), default=0) * 1.2:
                 ways.append((context, "".join(f" with `{key}: {value}`" for key, value in change.items())))
         if ways:
@@ -102,6 +113,16 @@ class Budget:
 
 def _engine(variant: Variant) -> Engine | None:
     return variant.adapter if isinstance(variant.adapter, Engine) else None
+
+
+def _tuned(variant: Variant, **changes: Any) -> Variant:
+    assert isinstance(variant.adapter, Engine)
+    return variant.on(replace(variant.adapter, **changes))
+
+
+def _single(variant: Variant) -> list[Variant]:
+    """One worker of it, by the engine's estimate."""
+    return [replace(variant, settings=replace(variant.settings, replicas=1, memory=None))]
 
 
 def _helps(variant: Variant) -> bool:

@@ -29,6 +29,7 @@ class Cause(Enum):
     """Why a worker refused a request, where its status code doesn't tell."""
 
     BAD_REQUEST = auto()
+    BAD_OUTPUT = auto()  # the model wrote something that the engine can't parse
     TOO_LONG = auto()
     CROWDED = auto()  # the request would fit if it had the worker to itself
 

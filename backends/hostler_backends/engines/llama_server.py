@@ -15,7 +15,8 @@ from .llama_cpp import BATCH, LlamaCppEngine
 _CAUSES = {
     "Context size has been exceeded": Cause.CROWDED,
     "is too large to process": Cause.TOO_LONG,
-    "Failed to parse": Cause.BAD_REQUEST,  # messages, tools, or output that a schema failed to hold
+    "Failed to parse input at pos": Cause.BAD_OUTPUT,
+    "Failed to parse": Cause.BAD_REQUEST,
     "input is not supported": Cause.BAD_REQUEST,
     "Jinja Exception": Cause.BAD_REQUEST,
     "json.exception": Cause.BAD_REQUEST,

@@ -36,6 +36,10 @@ _MAX_TENSORS = 65_536
 _MAX_STRINGS = 4_000_000
 _MAX_KEPT_TEXT = 1024
 _WINDOW = 256 * 1024
+_EDGE = 256
+
+# Many models share a vocabulary. From its count and first bytes, to its size and the bytes around its end.
+known_vocabularies: dict[tuple[int, bytes], tuple[int, bytes]] = {}
 
 
 class Skipped(NamedTuple):
@@ -136,7 +140,7 @@ class _Reader:
         if kind == _STRING:
             length = self._count("texts in one array", self._strings_left)
             self._strings_left -= length
-            self._skip_strings(length)
+            (self._skip_vocabulary if length > 10_000 else self._skip_strings)(length)
             return Skipped(length)
         code = self._code(kind)
         length = self._count("numbers in one array", self._size)
@@ -144,6 +148,21 @@ class _Reader:
             return self._unpack(f"{length}{code}")
         self._skip(length * struct.calcsize(code))
         return Skipped(length)
+
+    def _skip_vocabulary(self, length: int) -> None:
+        """Jumps over one that begins and ends exactly as another file's did, and is followed by the same key."""
+        start = self._start + self._at
+        key = length, os.pread(self._file.fileno(), _EDGE, start)
+        size, edge = known_vocabularies.get(key, (0, None))
+        if size and self._edge(start + size) == edge:
+            return self._skip(size)
+        self._skip_strings(length)
+        if len(known_vocabularies) < 1000:
+            known_vocabularies[key] = self._start + self._at - start, self._edge(self._start + self._at)
+        return None
+
+    def _edge(self, end: int) -> bytes:
+        return os.pread(self._file.fileno(), _EDGE + 24, end - _EDGE)
 
     def _skip_strings(self, left: int) -> None:
         """The hot loop: a vocabulary and its merges are hundreds of thousands of strings."""

@@ -25,6 +25,9 @@ def refusal(who: str, adapter: Adapter, route: str, status: int | None, body: st
     if cause is Cause.CROWDED:
         message = f"The requests on {who} filled its shared context. Try again, raise `context` or lower `parallel`."
         return HostlerError(503, "context_pool_full", message, Culprit.NOBODY, Retry.ALONE, retry_after=1)
+    if cause is Cause.BAD_OUTPUT:
+        message = f"{who} can't parse its model's output. Try again, or simplify the schema or tools. It said: {said}"
+        return HostlerError(502, "bad_output", message, Culprit.NOBODY)
     if cause is Cause.BAD_REQUEST:
         return bad_request(said)
     if status in (401, 403):
