@@ -6,6 +6,15 @@ version: 1
 # "localhost" is 127.0.0.1 and ::1. Any other address needs api_keys, or open_to_network.
 listen: localhost:7420
 
+# One budget for all workers: auto, a size such as 24GiB, or a share such as 75%.
+memory: auto
+
+# A request that has waited this long for memory makes busy models finish up and leave.
+swap_after: 10s
+
+# Serve the models of Hugging Face's, LM Studio's, llama.cpp's and Ollama's folders: true, false, or further folders.
+discover: true
+
 # ${NAME} reads the environment. Quote it inside [ ] or { }.
 #-api_keys: ["${HOSTLER_KEY}"]
 
