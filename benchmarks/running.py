@@ -13,6 +13,8 @@ from pathlib import Path
 
 import httpx
 
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped then too
+
 
 def free_port() -> int:
     with socket.socket() as probe:

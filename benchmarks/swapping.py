@@ -22,11 +22,13 @@ REQUESTS, TOKENS, ROUNDS = 16, 24, 5
 
 
 def ask(http: httpx.Client, model: str, number: int) -> bool:
-    messages = [{"role": "user", "content": f"Write a long story about {number + 2} horses."}]
+    messages = [{"role": "user", "content": f"Write a long story about a horse who was {number + 2} years old."}]
     body = {"model": model, "messages": messages, "max_tokens": TOKENS, "temperature": 0}
     with suppress(httpx.HTTPError):
         reply = http.post("/v1/chat/completions", json=body, timeout=120)
-        return reply.is_success and reply.json()["usage"]["completion_tokens"] == TOKENS
+        if reply.is_success and (tokens := reply.json()["usage"]["completion_tokens"]) != TOKENS:
+            print(f"{model}'s reply {number} ended after {tokens} tokens: {reply.json()['choices'][0]}")
+        return reply.is_success and tokens == TOKENS
     return False
 
 
