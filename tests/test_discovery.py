@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 
 import pytest
 
@@ -186,3 +187,11 @@ def test_a_new_download_is_served_without_a_restart_or_a_config(lab):
     (folder.parent / real.EMBEDDER).symlink_to(real.model(real.EMBEDDER))
     assert {"smollm2-135m-instruct", "all-minilm-l6-v2"} <= set(hostler.model_names())
     assert off.model_names() == []
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its file names are always text")
+def test_a_file_name_that_is_no_text_breaks_no_listing(lab):
+    files.gguf(lab.home / os.fsdecode(b"odd/caf\xe9\nlatte-Q8_0.gguf"))
+    hostler = lab.hostler(discover=[str(lab.home / "odd")])
+    assert "caf-latte" in [model["name"] for model in hostler.status()["models"]]
+    assert hostler.http.get("/v1/models/caf-latte").status_code == 200

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from ..models.info import Format, ModelInfo
-from ..models.names import letters
+from ..models.names import letters, one_word
 from .walk import Found
 
 
@@ -23,14 +23,18 @@ class Group:
 
     @property
     def aliases(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(each.alias for each in self.found if each.alias))
+        return tuple(dict.fromkeys(one_word(each.alias) for each in self.found if each.alias))
 
 
 def group(found: Iterable[Found]) -> dict[str, Group]:
     """The plainest claim gets the short name, and among equals the oldest, so that a new download renames nothing."""
     groups: dict[str, Group] = {}
     for each in sorted(found, key=_claim):
-        name = next(n for n in _names(each) if n not in groups or all(_same_model(each, o) for o in groups[n].found))
+        name = next(
+            n
+            for n in map(one_word, _names(each))
+            if n not in groups or all(_same_model(each, o) for o in groups[n].found)
+        )
         groups.setdefault(name, Group()).found.append(each)
     return dict(sorted(groups.items()))
 

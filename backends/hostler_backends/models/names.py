@@ -24,7 +24,12 @@ def short_name(name: str) -> str:
     name = _MAKER.sub("", name.rpartition("gguf_")[2])
     while match := _PACKAGING.search(name):
         name = name[: match.start()]
-    return re.sub(r"\s+", "-", name.strip("-_. "))
+    return one_word(name.strip("-_. "))
+
+
+def one_word(name: str) -> str:
+    """A file's name may hold line breaks, and bytes that are no text."""
+    return "-".join("".join(each if each.isprintable() else " " for each in name).split())
 
 
 def quantization_in(name: str) -> str | None:

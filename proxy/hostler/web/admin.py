@@ -1,5 +1,6 @@
 """The routes that Hostler answers itself."""
 
+import json
 import time
 from typing import Annotated, Any
 
@@ -91,4 +92,5 @@ async def _model_named_in(request: Request) -> str:
 
 
 def _json(value: object) -> Response:
-    return Response(msgspec.json.encode(value), media_type="application/json")
+    """msgspec would refuse a path with bytes that are no text."""
+    return Response(json.dumps(value, separators=(",", ":")), media_type="application/json")
