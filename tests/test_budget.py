@@ -62,10 +62,10 @@ def fit(tmp_path, monkeypatch):
     files.mlx(tmp_path / "mlx", {"a.weight": ("F16", 2**16, 2**15)}, max_position_embeddings=131072, **sizes)
     files.gguf(tmp_path / "tiny", context_length=2048)
 
-    def fit(gib, models, gpu=Gpu.METAL):
+    def fit(gib, models, gpu=Gpu.METAL, running=()):
         (tmp_path / "c.yaml").write_text(f"discover: false\nmodels: {{{models}}}")
         budget = Budget.of(int(gib * GIB), Machine(0, 0, "", gpu))
-        catalog = Assembly(load_settings(tmp_path / "c.yaml"), budget).catalog()
+        catalog = Assembly(load_settings(tmp_path / "c.yaml"), budget, running=running).catalog()
         fit.catalog = catalog
         return catalog.variants
 
@@ -87,7 +87,7 @@ def test_else_it_is_as_much_as_leaves_room_for_a_small_model(fit):
     assert fit(16, "a: {source: chat, kv_bits: 8}")[0].context == 65_536 > variant.context
 
 
-@pytest.mark.parametrize("gib", [11.2, 12, 14, 16])
+@pytest.mark.parametrize("gib", [11.4, 12, 14, 16])
 def test_a_chat_model_leaves_room_for_the_embedding_model_whenever_both_can_fit(fit, gib):
     assert total(fit(gib, "a: chat, e: embed")) <= gib
 
@@ -108,6 +108,13 @@ def test_pinned_models_share_the_budget_and_others_get_the_rest(fit):
     assert a.context == b.context > 4096
     assert total([a, b]) <= 22
     assert total(fit(24, "a: {source: chat, pinned: true, context: 32768}, b: chat")) <= 24
+
+
+def test_a_running_pinned_model_keeps_its_context_when_another_model_appears(fit):
+    (before,) = fit(16, "a: {source: chat, pinned: true}")
+    both = "a: {source: chat, pinned: true}, e: embed"
+    assert fit(16, both)[0].context < before.context
+    assert fit(16, both, running=[before])[0].runs_like(before)
 
 
 def test_mapped_weights_count_once_unless_each_worker_copies_them(fit):

@@ -20,6 +20,7 @@ models:
   qwen: {aliases: [gpt-4o, "claude-*"], engine: llama-cpp-python, variants: [mlx, q.gguf]}
   Qwen: {command: sh, aliases: "*-mini"}
   small: {command: sh, aliases: ["claude-haiku-*", "gpt-*"]}
+  phi-3b: {engine: llama-server, variants: [mlx, q.gguf]}
   claude-opus: {command: sh}
   mixed: {prefer: gguf, variants: [{server: a}, {command: sh}, {server: b}, q.gguf, e.gguf]}
 servers: {a: "http://a", b: "http://b"}
@@ -63,6 +64,7 @@ def catalog(tmp_path, monkeypatch):
         ("claude-haiku-4", "small", ["other"]),
         ("llama:8b", "llama:8b", ["other", "other"]),
         ("llama:8b:latest", "llama:8b", ["other", "other"]),
+        ("phi:3b-q4_K_M", "phi-3b", ["gguf"]),
         ("phi", "phi:latest", ["other", "other"]),
     ],
 )

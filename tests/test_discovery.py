@@ -102,6 +102,8 @@ def test_different_models_never_merge(home):
     files.gguf(snapshot(home, "ann/Qwen3-8B-Law-GGUF") / "Qwen3-8B-Q4_K_M.gguf", general=Q4)  # named after its base
     files.gguf(snapshot(home, "bob/doctor-GGUF") / "Qwen3-8B-Q4_K_M.gguf", general=Q4)
     files.gguf(snapshot(home, "cy/Qwen3-8B-GGUF") / "Qwen3-8B-Q4_K_M.gguf", general={**Q4, "general.finetune": "poet"})
+    files.gguf(home / ".lmstudio/models/fay/Qwen3-8B-Tax/Qwen3-8B-Q4_K_M.gguf", general=Q4)
+    files.gguf(snapshot(home, "gus/Qwen3-8B-Art-GGUF") / "second-try/Qwen3-8B-Q4_K_M.gguf", general=Q4)
     files.mlx(snapshot(home, "dee/Qwen3-8B"), hidden_size=128)
     files.mlx(snapshot(home, "eve/Qwen3-8B-4bit"), **FOUR_BIT)
     os.utime(snapshot(home, "mlx-community/Qwen3-8B-4bit"), (1, 1))
@@ -109,7 +111,7 @@ def test_different_models_never_merge(home):
     assert found() == {
         "qwen3-8b": ["4bit", "Q8_0"],
         "qwen3-8b-base": ["Q8_0"],
-        "qwen3-8b-law": ["Q4_K_M"],
+        **{f"qwen3-8b-{trade}": ["Q4_K_M"] for trade in ("law", "tax", "art")},
         "doctor/qwen3-8b": ["Q4_K_M"],
         "cy/qwen3-8b": ["Q4_K_M"],
         "dee/qwen3-8b": ["bf16"],
@@ -138,6 +140,7 @@ def test_models_says_what_is_served_whether_it_fits_and_what_was_skipped(lab, ho
     files.gguf(mine / "flux.gguf", "flux", block_count=None)
     files.gguf(mine / "Taken-Q8_0.gguf")
     files.gguf(mine / "huge.gguf", tensors={"a": ("Q8_0", 2**16, 2**16)})
+    files.mlx(mine / "awq", quantization_config={"quant_method": "awq"})
     files.mlx(mine / "whisper", architectures=["WhisperForConditionalGeneration"], is_encoder_decoder=True)
     (snapshot(home, "a/begun").parents[1] / "blobs/1.incomplete").touch()
     ollama(home, "pulling:1b", model=None)
@@ -165,6 +168,7 @@ def test_models_says_what_is_served_whether_it_fits_and_what_was_skipped(lab, ho
         "mmproj-F16.gguf": "projector",
         "lora.gguf": "adapter",
         "flux.gguf": "not a language model",
+        "awq": "for other engines",
         "whisper": "not a language model",
         "Taken-Q8_0.gguf": "configured model",
         "such": "can't be read",

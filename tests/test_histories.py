@@ -230,3 +230,18 @@ def test_alternating_requests_are_grouped_by_model():
         return world.starts
 
     assert play(variants, story) == 2
+
+
+def test_two_clients_that_each_send_one_request_after_another_do_not_swap_for_each():
+    variants = [variant(0, 8), variant(1, 8)]
+
+    async def client(world, one):
+        for _ in range(8):
+            await world.request([one], 0.5)
+            await asyncio.sleep(0.05)
+
+    async def story(world):
+        await asyncio.gather(*(client(world, one) for one in variants))
+        return world.starts
+
+    assert play(variants, story) == 2

@@ -47,7 +47,7 @@ def test_a_busy_model_is_drained_after_swap_after_and_loses_nothing(lab, later):
 def test_load_and_unload_go_through_the_scheduler(lab, later):
     worker = lab.scripted()
     hostler = three_of_which_two_fit(lab, worker)
-    for name in "ab":
+    for name in "bab":
         assert hostler.http.post("/hostler/load", json={"model": name}).json()["worker"]["state"] == "ready"
     assert lab.command("load", "c", "--url", hostler.url).stdout == "c-other-0 is ready.\n"
     assert loaded(hostler) == ["b", "c"]

@@ -15,7 +15,8 @@ from .variants import Variant
 
 _STEP = 512
 _MOST = {Task.CHAT: 65_536, Task.EMBED: 8192, Task.RERANK: 8192}
-_USEFUL = 4096  # no room is left for a model that may never come at the price of less context than this
+_USABLE = 2048  # a chat model gives up context down to this for an embedding model that is there
+_USEFUL = 4096  # and down to this for a small model that may come
 _ROOMY = 32_768
 _SMALL_MODEL = 2 * 2**30
 
@@ -44,14 +45,16 @@ class Budget:
         stay loaded, which share what there is. Any other chat model gets what the pinned ones leave.
         """
         sized = {variant: variant for variant in variants}
-        open_ = [variant for variant in variants if _engine(variant) and variant.settings.context is None]
+        open_ = [
+            variant for variant in variants if _engine(variant) and not (variant.settings.context or variant.settled)
+        ]
         for variant in [each for each in open_ if each.settings.memory is not None]:
             # Its `memory` is the room that its context has to fit in.
             sized[variant] = variant.with_context(max(_largest(_single(variant), variant.footprint.each), _USEFUL))
             open_.remove(variant)
         small = min(_SMALL_MODEL, self.bytes // 8)
         for variant in filter(_helps, open_):
-            context = max(_largest([variant], small), min(_largest([variant], self.bytes), 2048))
+            context = max(_largest([variant], small), min(_largest([variant], self.bytes), _USABLE))
             sized[variant] = variant.with_context(context or _STEP)
         helpers = sorted({v.footprint.of(1) for v in sized.values() if _helps(v) and not v.settings.pinned})
 
@@ -78,7 +81,7 @@ class Budget:
         return context, group
 
     def _context(self, group: list[Variant], free: int, helpers: list[int], small: int) -> int:
-        least = _total(variant.with_context(_STEP) for variant in group)
+        least = _total(variant.with_context(_USABLE) for variant in group)
         helper = max((size for size in helpers if least + size <= free), default=0)
         return max(_largest(group, free - max(helper, small)), min(_largest(group, free - helper), _USEFUL))
 
@@ -102,7 +105,7 @@ class Budget:
                 ways.append((context, "".join(f" with `{key}: {value}`" for key, value in change.items())))
         if ways:
             return f"It would fit at {', or at '.join(f'`context: {n}`{how}' for n, how in ways)}."
-        beside_weights = variant.with_context(2048).footprint.of(1) - engine.info.weights_bytes
+        beside_weights = variant.with_context(_USABLE).footprint.of(1) - engine.info.weights_bytes
         bits = (self.bytes - beside_weights) * 8 / engine.info.parameters
         builds = ((8.5, "Q8_0", 8), (6.6, "Q6_K", 6), (4.9, "Q4_K_M", 4), (3.9, "Q3_K_M", 3), (3.0, "Q2_K", 2))
         for needs, gguf, mlx in builds:

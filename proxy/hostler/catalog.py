@@ -106,6 +106,9 @@ class Catalog:
         base, colon, pin = name.rpartition(":")
         pin = pin.lower()
         readings = [(name, _NO_PIN), (base, pin)] if colon else [(name, _NO_PIN)]
+        tag, _, quantization = pin.rpartition("-")
+        if colon and tag and QUANTIZATION.fullmatch(quantization):  # Ollama's way to write qwen3-8b:q8_0
+            readings.insert(1, (f"{base}-{tag}", quantization))
         for stem, suffix in readings:
             if stem in self._exact:
                 return self._exact[stem], suffix

@@ -39,6 +39,7 @@ class Variant:
     parallel: int | None = None  # None is no limit
     context: int | None = None  # None is unknown
     footprint: Footprint = Footprint()  # noqa: RUF009 - frozen
+    settled: bool = False  # a worker runs with this context, so the budget leaves it as it is
     too_large: bool = False  # for the memory budget
     rank: int = 0  # a lower one is preferred, and equal ones share the load
 

@@ -27,7 +27,7 @@ class Group:
 
 
 def group(found: Iterable[Found]) -> dict[str, Group]:
-    """The plainest claim gets the short name, and among equals the oldest, so that a new download renames nothing."""
+    """A base model gets the short name before a fine-tune that hides behind it. Among equals, the oldest keeps it."""
     groups: dict[str, Group] = {}
     for each in sorted(found, key=_claim):
         name = next(

@@ -1,7 +1,6 @@
 """Walks folders for models. A store is known by its layout, wherever it is."""
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +20,7 @@ class Found:
     info: ModelInfo
     name: str
     owner: str  # tells it from another model of the same name
-    mark: str = ""  # what its surroundings say that its name doesn't, such as that it is a fine-tune
+    mark: str = ""  # a fine-tune that its name doesn't show
     alias: str | None = None
 
 
@@ -33,17 +32,32 @@ class Skipped:
 
 @dataclass(frozen=True)
 class _Place:
-    """The nearest folder, or the repo, that has a name of its own."""
+    """The nearest folder that has a name of its own, and the repo that it is in."""
 
     name: str = ""
     owner: str = ""
-    is_repo: bool = False
+    repo: str = ""
+
+    @classmethod
+    def of_repo(cls, owner: str, name: str) -> "_Place":
+        return cls(short_name(name), owner.lower(), short_name(name))
 
     def enter(self, folder: str) -> "_Place":
         name = short_name(folder)
         if name in _NAMELESS or name.startswith("checkpoint-"):
             return self
-        return _Place(name, self.name, is_repo=folder.lower().endswith("gguf"))
+        return _Place(name, self.name, self.repo or (name if folder.lower().endswith("gguf") else ""))
+
+    def name_for(self, file: str) -> str:
+        """A fine-tune's folder or repo often holds files that are still named after its base."""
+        own = short_name(file)
+        if own in _NAMELESS:
+            return self.name or own
+        if self.name.startswith(f"{own}-"):
+            return self.name
+        if self.repo in _NAMELESS or letters(self.repo) in letters(own):
+            return own
+        return self.repo if letters(own) in letters(self.repo) else f"{self.repo}/{own}"
 
 
 class Walk:
@@ -100,10 +114,9 @@ class Walk:
             self._skip(path, "is a later part of a split model.")
         else:
             if repo := flat_repo(path.name):
-                owner, _, name = repo.partition("_")
-                place = _Place(short_name(name), owner.lower(), is_repo=True)
-            name, mark = _name_in(place, short_name(path.name))
-            self._add(path, name, mark or (place.owner if place.is_repo or place.name == name else place.name), mark)
+                place = _Place.of_repo(*repo.partition("_")[::2])
+            name = place.name_for(path.name)
+            self._add(path, name, place.owner if place.repo or place.name == name else place.name)
 
     def _hub_repo(self, folder: Path, parents: tuple[tuple[int, int], ...]) -> None:
         """The current snapshot comes first. Older ones may hold quantisations that it lacks."""
@@ -115,7 +128,7 @@ class Walk:
         for snapshot in sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != current, path.name)):
             known = {(each.name, each.info.format, each.info.quantization) for each in self.found[first:]}
             start = len(self.found)
-            self._folder(snapshot, _Place(short_name(name), owner.lower(), is_repo=True), parents)
+            self._folder(snapshot, _Place.of_repo(owner, name), parents)
             self.found[start:] = [
                 e for e in self.found[start:] if (e.name, e.info.format, e.info.quantization) not in known
             ]
@@ -137,21 +150,11 @@ class Walk:
             owner = "ollama" if manifest.owner == "library" else manifest.owner.lower()
             self.found.append(Found(info, manifest.name, owner, mark, manifest.alias))
 
-    def _add(self, path: Path, name: str, owner: str, mark: str = "") -> None:
+    def _add(self, path: Path, name: str, owner: str) -> None:
         try:
-            self.found.append(Found(describe(path), name or "model", owner, mark))
+            self.found.append(Found(describe(path), name or "model", owner))
         except ModelError as error:
             self._skip(path, str(error).removeprefix(f"{path} "))
 
     def _skip(self, path: Path, reason: str) -> None:
         self.skipped.append(Skipped(path, reason))
-
-
-def _name_in(place: _Place, own: str) -> tuple[str, str]:
-    """A file's name and mark. A fine-tune's repo often holds files that are still named after its base."""
-    if own in _NAMELESS:
-        return place.name or own, ""
-    if place.is_repo and re.search(rf"(?:^|[-_]){re.escape(own)}[-_]", f"{place.name}-"):
-        return place.name, ""
-    unrelated = place.is_repo and place.name not in _NAMELESS and letters(place.name) not in letters(own)
-    return own, place.name if unrelated else ""

@@ -112,13 +112,16 @@ def _quantization(path: Path, header: Header, shares: dict[str, Share]) -> str:
 def projector_beside(path: Path) -> Path | None:
     """A projector that carries this model's name, or a nameless one beside no other model."""
     name, repo = short_name(path.name), flat_repo(path.name)
-    files = sorted(file for file in os.listdir(path.parent) if file.endswith(".gguf"))  # noqa: PTH208 - only names
+    folder = path.parent
+    if not short_name(folder.name) and not any(folder.glob("*mmproj*")):  # a repo's folder for one quantisation
+        folder = folder.parent
+    files = sorted(file for file in os.listdir(folder) if file.endswith(".gguf"))  # noqa: PTH208 - only names
     for projector in filter(is_projector, files):
         owner = short_name(re.sub(r"(?i)mmproj(?:-model)?[-_.]?", "", projector))
         if flat_repo(projector) == repo and name.startswith(owner):
             others = (file for file in files if flat_repo(file) == repo and not is_projector(file))
             if owner == name or all(short_name(file) == name for file in others):
-                return path.with_name(projector)
+                return folder / projector
     return None
 
 

@@ -26,6 +26,8 @@ def describe_mlx(folder: Path) -> ModelInfo:
     if not any((folder / name).exists() for name in _TOKENIZERS):
         raise ModelError(f"{folder} has no tokenizer files. Download the rest of the model.")
     quantization = _section(outer, "quantization")
+    if not quantization and (method := _section(outer, "quantization_config").get("quant_method")):
+        raise ModelError(f"{folder} is quantised with {method}, for other engines. Use an MLX or GGUF build of it.")
     shares = _shares(tensors, quantization)
     if not any(share.parameters for share in shares.values()):
         raise ModelError(f"{folder} holds no weights.")

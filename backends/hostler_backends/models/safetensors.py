@@ -29,10 +29,10 @@ class Tensor(msgspec.Struct):
 def read_json(path: Path) -> dict[str, object]:
     """A JSON object from a model's folder; an absent file is an empty one."""
     try:
+        if not path.is_file():
+            return {}
         with path.open("rb") as file:
             value = json.loads(file.read(min(os.fstat(file.fileno()).st_size, _MAX_JSON_BYTES)))
-    except FileNotFoundError:
-        return {}
     except OSError as error:
         raise ModelError(f"{path} can't be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:

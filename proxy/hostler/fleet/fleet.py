@@ -89,6 +89,7 @@ class Fleet:
         if worker is None:
             worker = await self.acquire(Ticket(time.monotonic(), variants))
             self.release(worker, None)
+        worker.last_used = time.monotonic()
         return worker
 
     async def unload(self, variants: Sequence[Variant]) -> list[Worker]:

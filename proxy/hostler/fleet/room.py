@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from .actions import Action, Drain, Start
 from .states import Pool, State, Worker
 
+_PAUSE = 0.25  # seconds
 _LEAVING = (State.DRAINING, State.STOPPING)
 _EVICTABLE = (State.READY, State.FAILING, State.CHECKING)  # one that is loading is counted, and is no victim
 
@@ -57,7 +58,7 @@ class Room:
                 if wish.since == math.inf:
                     continue
                 overdue = self._due(wish.since + self._swap_after)
-                victims = self._choose(pool, cost_soon - self._free_soon, busy, overdue)
+                victims = self._choose(wish, cost_soon - self._free_soon, busy, overdue)
                 if not (victims or overdue):
                     continue
                 actions += map(self._evict, victims)  # with none, its claim still keeps later wishes out
@@ -69,9 +70,16 @@ class Room:
                 actions.append(Start(pool))
         return actions
 
-    def _choose(self, pool: Pool, shortfall: int, busy: Callable[[Worker], bool], overdue: bool) -> list[Worker]:
+    def _choose(self, wish: Wish, shortfall: int, working: Callable[[Worker], bool], overdue: bool) -> list[Worker]:
         """Idle workers first, least recently used first. None at all unless they make enough room."""
-        workers = (w for other in self._pools if other is not pool for w in other.workers if w not in self._victims)
+
+        def busy(worker: Worker) -> bool:
+            """One that served during this wait has another client, which is often just between two requests."""
+            return working(worker) or (worker.last_used > wish.since and not self._due(worker.last_used + _PAUSE))
+
+        workers = (
+            w for other in self._pools if other is not wish.pool for w in other.workers if w not in self._victims
+        )
         candidates = [
             worker
             for worker in workers

@@ -50,10 +50,12 @@ class Assembly:
         return Catalog(fitted, skipped)
 
     def _variant(self, name: str, settings: VariantSettings) -> Variant:
-        """One that has a worker outlives its files: they may only have been moved for a moment."""
+        """One that has a worker outlives its files, which may be gone for a moment. A pinned one keeps its context."""
         variant = self._read(name, settings)
-        earlier = (each for each in self.running if (each.model, each.settings) == (name, settings))
-        return next(earlier, variant) if variant.problem else variant
+        earlier = next((each for each in self.running if (each.model, each.settings) == (name, settings)), None)
+        if earlier and (variant.problem or (settings.pinned and variant.info == earlier.info)):
+            return replace(earlier, settled=True)
+        return variant
 
     def _read(self, name: str, settings: VariantSettings) -> Variant:
         if settings.command:
