@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt --compile-bytecode
 
-.PHONY: run test test-fast lint bench bench-models constraints
+.PHONY: run test test-fast lint bench bench-models chaos constraints
 
 run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" adds to the command
 	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
@@ -12,8 +12,8 @@ run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" add
 test: .venv/.test  ## Every test. The first run compiles llama-cpp-python and builds small models
 	$(BIN)/pytest $(ARGS)
 
-test-fast: .venv/.dev  ## The tests that need no engine
-	$(BIN)/pytest -m "not engines" -n 2 --dist loadfile $(ARGS)
+test-fast: .venv/.dev  ## The quick tests, which need no engine
+	$(BIN)/pytest -m "not engines and not slow" -n 4 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -28,6 +28,9 @@ bench-models: .venv/.test  ## Reading headers, memory estimates and swapping; ne
 	PYTHONPATH=tests $(BIN)/python benchmarks/headers.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/swapping.py
+
+chaos: .venv/.dev  ## 10,000 requests while workers are killed and frozen
+	PYTHONPATH=tests $(BIN)/python benchmarks/chaos.py $(ARGS)
 
 constraints: | $(filter .tools/%,$(UV))  ## Pin the newest versions that pyproject.toml allows
 	"$(UV)" pip compile pyproject.toml --all-extras --universal --python-version 3.11 --upgrade --quiet \

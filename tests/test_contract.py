@@ -19,10 +19,10 @@ QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 QUESTION_TOKENS = 24
 COUNTING = "1, 2, 3, 4,"
 END_OF_REPLY = "2"
-DIGITS = {"type": "string", "pattern": r"^\d+$"}  # llama.cpp's grammars have no \d
+TOO_HARD = {"type": "string", "pattern": r"^\d+(?=x)$"}  # llama.cpp's grammars have no \d, and llguidance no lookahead
 
 
-@pytest.fixture(scope="module", params=["llama-server", "llama-cpp-python", "mlx-lm"])
+@pytest.fixture(scope="module", params=real.CHAT_ENGINES)
 def hostler(request, shared_lab):
     hostler = shared_lab.hostler(models={"m": real.chat_variant(request.param, context=CONTEXT, preload=True)})
     hostler.engine = request.param
@@ -178,7 +178,7 @@ def test_an_odd_request_is_served_or_refused_and_harms_nothing(hostler, fields):
 
 
 def test_a_schema_that_the_engine_cannot_follow_is_named_and_harms_nothing(hostler):
-    wanted = {"type": "json_schema", "json_schema": {"schema": DIGITS}}
+    wanted = {"type": "json_schema", "json_schema": {"schema": TOO_HARD}}
     for _ in range(3):
         error = hostler.chat(messages=QUESTION, temperature=0, max_tokens=40, response_format=wanted).json()["error"]
         assert "schema" in error["message"] or "response_format" in error["message"]
@@ -191,12 +191,16 @@ def test_concurrent_requests_are_all_served(hostler, later):
     assert [reply.result()[0]["text"].strip() for reply in replies] == [str(n + 3) for n in range(1, 7)]
 
 
-def test_a_killed_engine_ends_its_stream_in_an_error_and_comes_back(hostler):
+def test_a_reply_survives_its_engines_death(hostler):
     (worker,) = hostler.workers()
-    chunks = ask(hostler, stream=True, logit_bias={END_OF_REPLY: -100})
-    next(chunks)
+    counting = [*QUESTION[:1], {"role": "user", "content": "Count."}, {"role": "assistant", "content": COUNTING}]
+    request = {"messages": counting, "max_tokens": 30, "logit_bias": {END_OF_REPLY: -100}}
+    unbroken = ask(hostler, **request)
+    stream = ask(hostler, **request, stream=True, stream_options={"include_usage": True})
+    chunks = [next(stream) for _ in range(3)]
     os.kill(worker["pid"], signal.SIGKILL)
-    with pytest.raises(openai.APIError, match=worker["id"]):
-        list(chunks)
-    assert ask(hostler, max_tokens=1).choices[0].message.content
-    assert hostler.workers()[0]["pid"] != worker["pid"]
+    *chunks, last = [*chunks, *stream]
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks).startswith(" 5, 6, 7, 8, 9, 10, 11,")
+    assert (len({chunk.id for chunk in (*chunks, last)}), chunks[-1].choices[0].finish_reason) == (1, "length")
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (unbroken.usage.prompt_tokens, 30)
+    assert hostler.metric("resumes_total") == 1

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from support.harness import client
+from support import files
+from support.harness import client, free_port, wait_until
 
 KEY = {"authorization": "Bearer sesame"}
 
@@ -74,3 +75,40 @@ def test_listening_beyond_loopback_needs_keys_or_consent(lab):
     for consent in ("open_to_network: true", "api_keys: k"):
         config.write_text(f"listen: 0.0.0.0:7420\n{consent}")
         assert lab.command("check", "--config", config).returncode == 0
+
+
+def test_keys_reach_no_worker_server_log_status_or_metric(lab):
+    worker, server = lab.scripted(), lab.scripted(key="its-own", models=["far"]).run()
+    servers = {"box": {"url": server.url, "api_key": "${SERVER_KEY}"}}
+    env = {"MY_KEY": "sesame", "SERVER_KEY": "its-own"}
+    hostler = lab.hostler(api_keys=["sesame"], models={"m": worker.variant()}, servers=servers, env=env)
+    hostler.http.headers["x-api-key"] = "sesame"
+    assert [hostler.chat(name).status_code for name in ("m", "far")] == [200, 200]
+    shown = hostler.log + hostler.http.get("/metrics").text + str(hostler.status())
+    assert not re.search("sesame|its-own", shown + (worker.folder / "events.jsonl").read_text())
+    assert "sesame" not in (server.folder / "events.jsonl").read_text()
+
+
+def test_no_route_loads_a_path(lab):
+    hostler, file = lab.hostler(), str(files.gguf(lab.folder / "model.gguf"))
+    assert hostler.chat(file).status_code == 404
+    assert hostler.http.post("/hostler/load", json={"model": file}).status_code == 404
+
+
+def test_a_hostler_attached_to_itself_says_so(lab):
+    address = f"127.0.0.1:{free_port()}"
+    hostler = lab.hostler(listen=address, servers={"me": f"http://{address}"}, models={"m": {"server": "me"}})
+    wait_until(lambda: "is this same Hostler" in hostler.chat().json()["error"]["message"])
+
+
+def test_a_request_does_not_circle_in_a_ring(lab):
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+    ring = [
+        lab.hostler(listen=own, servers={"next": f"http://{other}"}, models={"m": {"server": "next"}})
+        for own, other in zip(addresses, [*addresses[1:], addresses[0]], strict=True)
+    ]
+    for hostler in ring:
+        hostler.ready()
+    reply = ring[0].chat()
+    assert (reply.status_code, reply.json()["error"]["code"]) == (508, "loop_detected")
+    assert [hostler.metric("requests_total") for hostler in ring] == [1, 1, 1]

@@ -9,7 +9,7 @@ from unittest.mock import Mock, patch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hostler.config import VariantSettings
+from hostler.config import Settings, VariantSettings
 from hostler.errors import HostlerError, worker_failed
 from hostler.fleet import Fleet, State, Ticket
 from hostler.fleet import fleet as fleet_module
@@ -44,7 +44,7 @@ class World:
     def __init__(self, variants):
         self.variants, self.processes, self.leases = variants, {}, []
         self.starts, self.doomed_starts, self.unloaded = 0, 0, set()
-        self.fleet = Fleet(Mock(), BUDGET, SWAP_AFTER, max_queue=1000)
+        self.fleet = Fleet(Mock(), Settings(swap_after=SWAP_AFTER, max_queue=1000), BUDGET)
 
     def used(self):
         return sum(v.footprint.of(sum(w.variant is v for w in self.processes)) for v in self.variants)
@@ -132,7 +132,9 @@ def play(variants, story):
         assert (world.processes, world.fleet.reserved_bytes) == ({}, 0)
         return result
 
-    pretend = patch.multiple(fleet_module, Keeper=world.keeper, time=SimpleNamespace(monotonic=loop.time), log=Mock())
+    pretend = patch.multiple(
+        fleet_module, Keeper=world.keeper, Watchdog=Mock(), time=SimpleNamespace(monotonic=loop.time), log=Mock()
+    )
     with pretend, asyncio.Runner(loop_factory=lambda: loop) as runner:
         result = runner.run(main())
     assert errors == []

@@ -1,5 +1,6 @@
 """Starting, draining and stopping."""
 
+import os
 import signal
 import socket
 from urllib.parse import urlsplit
@@ -50,6 +51,25 @@ def test_a_worker_that_is_still_loading_does_not_outlive_hostler(lab, number):
     wait_until(lambda: worker.seen("probe"))
     hostler.process.send_signal(number)
     wait_until(lambda: not any(map(alive, family(worker))))
+
+
+@pytest.mark.parametrize("child", ["stays", "leaves", "daemon"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_killed_hostler_leaves_no_orphans_and_harms_no_other(lab, child, frozen):
+    worker, others = lab.scripted(child=child, stubborn=True), lab.scripted(child=child)
+    hostler, other = lab.serving(worker), lab.serving(others)
+    assert text_of(hostler.chat()) == text_of(other.chat())
+    if frozen:
+        os.kill(family(worker)[0], signal.SIGSTOP)
+    hostler.process.kill()
+    wait_until(lambda: not any(map(alive, family(worker))))
+    assert all(map(alive, family(others)))
+
+
+def test_a_crashed_workers_children_go_with_it(lab):
+    worker = lab.scripted(child="daemon")
+    lab.serving(worker).chat(script={"break_after": 1, "once": "crash"})
+    assert not alive(worker.seen("start")[0]["child"])
 
 
 def test_a_command_gets_its_port_arguments_and_environment_and_no_shell(lab):

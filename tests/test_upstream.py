@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hostler.upstream.client import Client
 from hostler.upstream.connection import Broken
 from hostler.upstream.sse import MAX_EVENT_BYTES, EventParser
-from hostler_backends.workers.stops import StopFilter
+from hostler_backends.workers.markup import Splitter
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nhi"
 LINE = st.text(st.characters(exclude_characters="\r\n", codec="utf-8"), max_size=8).map(str.encode)
@@ -49,10 +49,10 @@ def test_an_endless_event_is_refused():
     st.data(),
 )
 def test_text_ends_before_the_first_stop_string_however_tokens_cut_it(text, stops, data):
-    stop_filter, out = StopFilter(stops), ""
-    for piece in cut(text.encode(), data.draw):
-        out += "" if stop_filter.stopped else stop_filter.feed(piece)
-    assert out + stop_filter.flush() == text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+    splitter = Splitter({"text": [(stop, "stopped") for stop in stops]}, "text")
+    pieces = [each for piece in cut(text, data.draw) for each in splitter.feed(piece)]
+    out = "".join(piece for part, piece in (*pieces, (splitter.part, splitter.flush())) if part == "text")
+    assert out == text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
 
 
 @asynccontextmanager

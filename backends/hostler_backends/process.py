@@ -1,19 +1,30 @@
 """Starts a program, keeps the tail of its output, and stops it with all that it started. No policy."""
 
 import asyncio
-import os
+import secrets
 import signal
 import subprocess
+import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
+from . import family
+
 _MAX_LINE = 2000
 
-# Waits on a pipe that only Hostler holds. If Hostler dies the pipe closes, and the worker's group is killed.
-_LIFELINE = 'read _ || kill -s KILL -- "-$0"'
+# Waits on a pipe that only Hostler holds, which needs no parent-death signal. It is told the worker's pid, and the
+# pipe closes if Hostler dies. A shell waits cheaply; Python is started only then, for those who left the group.
+_LIFELINE = """
+read pid && read _
+[ -z "$pid" ] || kill -s STOP -- "-$pid"
+"$0" -P "$1" "$2" "$pid"
+[ -z "$pid" ] || kill -s KILL -- "-$pid"
+[ -z "$3" ] || rm -rf -- "$3"
+"""
 
 
 class LogTail:
@@ -40,33 +51,39 @@ class Process(asyncio.SubprocessProtocol):
     _transport: asyncio.SubprocessTransport
     _lifeline: asyncio.subprocess.Process
 
-    def __init__(self, log: LogTail) -> None:
-        self._log = log
+    def __init__(self, log: LogTail, mark: str) -> None:
+        self._log, self._mark = log, mark
         self.exited = asyncio.Event()
         self._output_closed = asyncio.Event()
 
     @classmethod
-    async def start(cls, command: Sequence[str], env: Mapping[str, str], log: LogTail) -> "Process":
-        transport, process = await asyncio.get_running_loop().subprocess_exec(
-            lambda: cls(log),
-            *command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.STDOUT,
+    async def start(
+        cls, command: Sequence[str], env: Mapping[str, str], log: LogTail, scratch: Path | None = None
+    ) -> "Process":
+        """`scratch` is a folder to remove if Hostler is killed."""
+        mark = secrets.token_hex(16)
+        lifeline = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", _LIFELINE, sys.executable, family.__file__, mark, scratch or ""),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        process._transport, process.pid = transport, transport.get_pid()
         try:
-            process._lifeline = await asyncio.create_subprocess_exec(
-                *("/bin/sh", "-c", _LIFELINE, str(process.pid)),
-                stdin=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
+            transport, process = await asyncio.get_running_loop().subprocess_exec(
+                lambda: cls(log, mark),
+                *command,
+                env={**env, family.MARK: mark},
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        except OSError:
-            process._signal(signal.SIGKILL, [])
-            transport.close()
+        except BaseException:
+            await _dismiss(lifeline)
             raise
+        process._transport, process.pid, process._lifeline = transport, transport.get_pid(), lifeline
+        assert lifeline.stdin is not None
+        lifeline.stdin.write(b"%d\n" % process.pid)
         return process
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
@@ -85,44 +102,27 @@ class Process(asyncio.SubprocessProtocol):
 
     async def stop(self, grace: float) -> None:
         """Returns when the program and its children are gone, and their last output has been read."""
-        family = self._descendants()
+        members = await asyncio.to_thread(family.members, self._mark, None if self.exited.is_set() else self.pid)
         if grace and not self.exited.is_set():
-            self._signal(signal.SIGTERM, family)
-            self._signal(signal.SIGCONT, family)  # a stopped process acts on no other signal
-            await self._wait(family, grace)
-        self._signal(signal.SIGKILL, family)
+            family.send(signal.SIGTERM, self.pid, members)
+            family.send(signal.SIGCONT, self.pid, members)  # a stopped process acts on no other signal
+            await self._wait(members, grace)
+        family.send(signal.SIGKILL, self.pid, members)
         await self.exited.wait()
-        await self._wait(family, 1)
+        await self._wait(members, 1)
         self._transport.close()
-        with suppress(ProcessLookupError):
-            self._lifeline.kill()
-        await self._lifeline.communicate(b"")
+        await _dismiss(self._lifeline)
 
-    async def _wait(self, family: list[psutil.Process], seconds: float) -> None:
+    async def _wait(self, members: list[psutil.Process], seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self.exited.wait()
                 await self._output_closed.wait()
-                while any(map(_alive, family)):
+                while any(map(family.alive, members)):
                     await asyncio.sleep(0.01)
 
-    def _descendants(self) -> list[psutil.Process]:
-        """A child may have left the group, where a signal to the group would miss it."""
-        if not self.exited.is_set():
-            with suppress(psutil.Error):
-                return psutil.Process(self.pid).children(recursive=True)
-        return []
 
-    def _signal(self, number: signal.Signals, family: list[psutil.Process]) -> None:
-        with suppress(ProcessLookupError, PermissionError):  # macOS says EPERM for a group of zombies
-            os.killpg(self.pid, number)
-        for child in family:
-            with suppress(psutil.Error, OSError):
-                if os.getpgid(child.pid) != self.pid:
-                    child.send_signal(number)
-
-
-def _alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+async def _dismiss(lifeline: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        lifeline.kill()
+    await lifeline.communicate(b"")

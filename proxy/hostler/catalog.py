@@ -45,6 +45,7 @@ class Choice:
 
     model: Model
     variants: Sequence[Variant]
+    pinned: bool = False
 
     def able_to(self, needs: frozenset[Ability]) -> list[Variant]:
         usable = [(variant, variant.adapter) for variant in self.variants if variant.adapter and not variant.problem]
@@ -90,7 +91,7 @@ class Catalog:
         # A variant whose files can't be read has no known format, so it may be the one that was meant.
         unknown = [v for v in model.variants if v.problem and v.format is Format.OTHER]
         if pinned := [variant for variant in model.variants if pin in variant.pins] or unknown:
-            return Choice(model, pinned)
+            return Choice(model, pinned, pinned=True)
         pins = dict.fromkeys(f"{model.name}:{each}" for variant in model.variants for each in variant.pins)
         raise _not_found(f"{model.name} has no variant {pin!r}. Ask for {model.name}, or pin {', '.join(pins)}.")
 

@@ -19,6 +19,7 @@ class Retry(Enum):
     OTHER_VARIANT = auto()
     LARGER = auto()  # on a variant with more context
     ALONE = auto()  # with a worker to itself
+    AFRESH = auto()  # the catalog changed under it, which costs it no try
 
 
 @dataclass(eq=False)

@@ -35,6 +35,7 @@ class Series:
     cached_tokens: Counter
     generation_tokens: Counter
     retries: Counter
+    resumes: Counter
 
 
 class Metrics:
@@ -51,11 +52,11 @@ class Metrics:
             self._counter("cached_prompt_tokens", "Prompt tokens that came from a cache"),
             self._counter("generation_tokens", "Tokens generated"),
             self._counter("retries", "Tries that failed here and were made again"),
+            self._counter("resumes", "Streams that broke here and were continued"),
         )
         # Looking labels up costs more than counting does.
         self.series = cache(self._series)
         self.requests = cache(self._counter("requests", "Finished requests", (*_VARIANT, "api", "outcome")).labels)
-        self._counter("resumes", "Broken replies that another worker finished")
         self._starts = self._counter("worker_starts", "Worker processes started")
         self._load = self._histogram("worker_load_seconds", "From a worker's spawn to its first token")
 

@@ -69,12 +69,15 @@ class Variant:
 
     def runs_like(self, other: "Variant") -> bool:
         """Whether a worker started for one can serve the other."""
-        return (self.settings, self.adapter, self.server, self.format) == (
-            other.settings,
-            other.adapter,
-            other.server,
-            other.format,
+        mine, theirs = ((v.adapter, v.server, v.format, v.settings.env, v.footprint) for v in (self, other))
+        return mine == theirs
+
+    def succeeds(self, other: "Variant") -> bool:
+        """Whether it is the other one after a change of settings: the same weights on the same engine."""
+        mine, theirs = (
+            (v.info, v.settings.command, v.settings.server, v.settings.model, type(v.adapter)) for v in (self, other)
         )
+        return mine == theirs
 
 
 def environment(settings: VariantSettings) -> Mapping[str, str]:
@@ -94,7 +97,7 @@ def from_command(model: str, settings: VariantSettings, command: tuple[str, ...]
         model=model,
         settings=settings,
         format=settings.format or Format.OTHER,
-        adapter=Command(model=settings.model or model, args=command + settings.args),
+        adapter=Command(model=settings.model or model, args=command + settings.args, continues=settings.continues),
         parallel=settings.parallel or DEFAULT_PARALLEL,
         context=settings.context,
         footprint=Footprint(settings.memory or 0),

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -47,7 +48,7 @@ def alive(pid):
 
 def events_of(reply):
     """A stream's events, decoded, with "[DONE]" as it is."""
-    data = [event.removeprefix("data: ") for event in reply.text.split("\n\n") if event]
+    data = [event.removeprefix("data: ") for event in reply.text.split("\n\n") if event and event[0] != ":"]
     return [each if each == "[DONE]" else json.loads(each) for each in data]
 
 
@@ -57,6 +58,10 @@ def text_of(reply):
         return reply.json()["choices"][0]["message"]["content"]
     choices = [choice for event in events_of(reply) if event != "[DONE]" for choice in event.get("choices", [])]
     return "".join(choice["delta"].get("content") or "" for choice in choices)
+
+
+def config_text(**config):
+    return yaml.safe_dump({"listen": "127.0.0.1:0", "discover": False, **config}, sort_keys=False)
 
 
 def stop(process):
@@ -108,20 +113,21 @@ class Hostler:
         folder = lab.new_folder()
         folder.mkdir()
         self.config, self._log = folder / "config.yaml", folder / "log"
-        self.config.write_text(yaml.safe_dump({"listen": "127.0.0.1:0", "discover": False, **config}, sort_keys=False))
+        self.config.write_text(config_text(**config))
         with self._log.open("w") as log:
             command = [*HOSTLER, "serve", "--config", self.config, *arguments]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=lab.env | (env or {}), cwd=folder)
-        lab.stack.callback(self._close)
+        lab.stack.callback(self._close, lab.echo)
         wait_until(lambda: "Models:" in self.log or self.process.poll() is not None, 120)
         assert self.process.poll() is None, self.log
         self.url = re.search(r"listening on (\S+)/v1", self.log)[1]
         key = {"authorization": f"Bearer {config['api_keys'][0]}"} if "api_keys" in config else {}
         self.http = lab.stack.enter_context(client(base_url=self.url, headers=key))
 
-    def _close(self):
+    def _close(self, echo):
         stop(self.process)
-        print(self.log)
+        if echo:
+            print(self.log)
         assert "Traceback" not in self.log or "can't start" in self.log
 
     @property
@@ -135,11 +141,21 @@ class Hostler:
         body = {"model": model, "messages": HELLO, "stream": True, **fields}
         return self.http.stream("POST", "/v1/chat/completions", json=body)
 
+    def reconfigure(self, **config):
+        reloads = self.log.count("the config was")
+        self.config.write_text(config_text(**config))
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: self.log.count("the config was") > reloads)
+
     def status(self):
         return self.http.get("/hostler/status").json()
 
     def workers(self, state=None):
         return [worker for worker in self.status()["workers"] if state in (None, worker["state"])]
+
+    def ready(self, count=1):
+        """Waits for that many ready workers."""
+        return wait_until(lambda: len(workers := self.workers("ready")) == count and workers, 120)
 
     def in_flight(self):
         return sum(worker["in_flight"] for worker in self.workers())
@@ -163,7 +179,8 @@ def client(**options):
 class Lab:
     """A folder and an empty home, and everything that a test started in them."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, echo=True):
+        self.echo = echo  # print each Hostler's log at its end
         self.folder, self.stack, self._count = folder, ExitStack(), 0
         self.home = folder / "home"
         self.home.mkdir()

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import parrot
 from huggingface_hub import snapshot_download
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBED = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK = "cross-encoder/ms-marco-MiniLM-L6-v2"
-Q = gguf.GGMLQuantizationType
+Q, Kind = gguf.GGMLQuantizationType, gguf.TokenType
 FILE_TYPES = {Q.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0, Q.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0}
 SCORING_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 
@@ -79,13 +80,13 @@ def chat_gguf(source: Path, out: Path, quant: Q) -> None:
     writer.add_vocab_size(config["vocab_size"])
 
     vocabulary = tokenizer["model"]["vocab"]
-    special = {token["id"] for token in tokenizer["added_tokens"]}
+    types = {t["id"]: Kind.CONTROL if t["special"] else Kind.USER_DEFINED for t in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL for i in range(len(vocabulary))]
-    )
+    writer.add_token_types([types.get(i, Kind.NORMAL) for i in range(len(vocabulary))])
+    if not tokenizer["model"]["merges"]:
+        writer.add_token_merges(["\u0100 \u0100"])  # llama.cpp wants one; this joins two NULs
     writer.add_add_bos_token(False)
     gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer)
 
@@ -121,7 +122,7 @@ def bert_gguf(source: Path, out: Path, reranks: bool) -> None:
     writer.add_token_list(  # llama.cpp marks word starts where WordPiece marks continuations
         [p if c else p[2:] if p.startswith("##") else "\u2581" + p for p, c in zip(pieces, control, strict=True)]
     )
-    writer.add_token_types([gguf.TokenType.CONTROL if c else gguf.TokenType.NORMAL for c in control])
+    writer.add_token_types([Kind.CONTROL if c else Kind.NORMAL for c in control])
     writer.add_bos_token_id(pieces.index("[CLS]"))
     writer.add_eos_token_id(pieces.index("[SEP]"))
     writer.add_sep_token_id(pieces.index("[SEP]"))
@@ -166,14 +167,16 @@ def wide_checkpoint(out: Path) -> Path:
     return out
 
 
-def wide_gguf(out: Path) -> None:
+def gguf_of(checkpoint, out: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        chat_gguf(wide_checkpoint(Path(folder)), out, Q.Q8_0)
+        chat_gguf(checkpoint(Path(folder)), out, Q.Q8_0)
 
 
 RECIPES = {
     "wide-fp32": wide_checkpoint,
-    "wide-Q8_0.gguf": wide_gguf,
+    "wide-Q8_0.gguf": lambda out: gguf_of(wide_checkpoint, out),
+    "parrot-fp32": parrot.checkpoint,
+    "parrot-Q8_0.gguf": lambda out: gguf_of(parrot.checkpoint, out),
     "SmolLM2-135M-Instruct-Q8_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q8_0),
     "SmolLM2-135M-Instruct-Q4_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q4_0),
     "SmolLM2-135M-Instruct-4bit": lambda out: chat_mlx(fetch(CHAT), out),

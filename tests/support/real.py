@@ -12,9 +12,12 @@ from hostler_backends.models.source import cache_home
 
 MODELS = cache_home() / "hostler-tests" / "models-1"  # a new number when a recipe changes
 
+CHAT_ENGINES = ["llama-server", "llama-cpp-python", "mlx-lm"]
+
 Q8 = "SmolLM2-135M-Instruct-Q8_0.gguf"
 Q4 = "SmolLM2-135M-Instruct-Q4_0.gguf"
 MLX = "SmolLM2-135M-Instruct-4bit"
+PARROT_GGUF, PARROT_MLX = "parrot-Q8_0.gguf", "parrot-fp32"
 EMBEDDER = "all-MiniLM-L6-v2-F32.gguf"
 RERANKER = "ms-marco-MiniLM-L6-v2-F32.gguf"
 
@@ -31,13 +34,17 @@ def need(engine):
 
 def model(name):
     if not (MODELS / name).exists():
-        if name == MLX:
+        if name in (MLX, PARROT_GGUF, PARROT_MLX):
             need("mlx-lm")
         command = [sys.executable, Path(__file__).with_name("make_models.py"), MODELS / name]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             lacking(f"{name} could not be built: {result.stderr[-500:]}")
     return str(MODELS / name)
+
+
+def parrot_variant(engine, **settings):
+    return {"engine": need(engine), "source": model(PARROT_MLX if engine == "mlx-lm" else PARROT_GGUF), **settings}
 
 
 def chat_variant(engine, **settings):

@@ -3,18 +3,23 @@
 Its script is FOLDER/script.json, read at every request, overlaid with the request's own `script` field:
 
     models, key, tls, prefix   what it lists, the key it wants, its certificate file, and its path (/v1)
+    owned_by                   what its list says it is
     fail_at_start              print this and exit
-    stubborn, child            ignore SIGTERM; start a child that "stays" in the process group, or "leaves" it
+    stubborn, child            ignore SIGTERM; start a child that "stays" in the group, "leaves" it, or is a "daemon"
     health                     "hang", or the status of GET /health
     only                       the one route that it has
     status, body               answer with these
     words                      the tokens; `gap` is the seconds between them
     gate, gate_after           after that many tokens, wait until the file FOLDER/<gate> exists
-    break_after, break_by      after that many tokens: "exit", "close", "end", "done" or "error"
+    break_after, break_by      after that many tokens: "exit", "close", "end", "done" or "error"; or it hangs:
+                               "sleep", "spin", or "ping" with comments from a timer
+    silence, silence_by        seconds before the first token, spent in "sleep", "spin" or "report"
     raw                        pieces of text to send as the stream
+    quiet                      keep no record of requests
     whole                      ignore `stream`
     once                       follow the request's script only the first time that any worker sees it
 
+It continues a trailing assistant message or a prompt that ends with its own words, and obeys `max_tokens`.
 It appends what happens to FOLDER/events.jsonl, and stops by itself after ten minutes.
 """
 
@@ -81,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
                 time.sleep(0.01)
             self.answer(script().get("health", 200), {})
         elif route := self.route(plan):
-            listing = {"data": [{"id": name} for name in plan.get("models", ["m"])]}
+            listing = {"data": [{"id": name, "owned_by": plan.get("owned_by")} for name in plan.get("models", ["m"])]}
             self.answer(*((200, listing) if route == "/models" else (404, {})))
 
     def do_POST(self):
@@ -89,7 +94,8 @@ class Handler(BaseHTTPRequestHandler):
         own = body.get("script", {})
         plan = script() | (own if "once" not in own or first_time(own["once"]) else {})
         probe = self.headers["X-Request-Id"] == "hostler-probe"
-        note("probe" if probe else "request", path=self.path, body=body, headers=dict(self.headers))
+        if not plan.get("quiet"):
+            note("probe" if probe else "request", path=self.path, body=body, headers=dict(self.headers))
         route = self.route(plan)
         if route is None:
             return
@@ -103,30 +109,39 @@ class Handler(BaseHTTPRequestHandler):
         elif "whole" in plan:
             self.answer(200, plan["whole"])
         else:
-            self.stream(plan, chat=route == "/chat/completions")
+            self.stream(plan, body, chat=route == "/chat/completions")
 
-    def stream(self, plan, chat):
+    def stream(self, plan, body, chat):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         try:
-            for piece in plan.get("raw") or self.events(plan, chat):
+            for piece in plan.get("raw") or self.events(plan, body, chat):
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(piece.encode()), piece.encode()))
             self.wfile.write(b"0\r\n\r\n")
         except OSError:
             note("hung_up")
             self.close_connection = True
 
-    def events(self, plan, chat):
+    def events(self, plan, body, chat):
+        identity = f"c{time.monotonic_ns()}"
+
         def event(text=None, finish=None, **members):
             output = {"delta": {"content": text} if text else {"role": "assistant"}} if chat else {"text": text or ""}
-            envelope = {"id": "c1", "object": "chat.completion.chunk", "created": 1, "model": "inner"}
+            envelope = {"id": identity, "object": "chat.completion.chunk", "created": 1, "model": "inner"}
             choices = [{"index": 0, **output, "finish_reason": finish}]
             return f"data: {json.dumps({**envelope, 'choices': choices, **members})}\n\n"
 
-        words = plan.get("words", WORDS)
+        words, skipped = plan.get("words", WORDS), 0
+        last = body["messages"][-1] if chat else {"role": "assistant", "content": body["prompt"]}
+        if last["role"] == "assistant" and isinstance(said := last.get("content"), str):
+            skipped = max(n for n in range(len(words) + 1) if said.endswith("".join(words[:n])))
+        limit = body.get("max_completion_tokens") or body.get("max_tokens") or len(words) + 1
+        words = words[skipped : skipped + limit]
         yield event()
+        if "silence" in plan:
+            yield from self.pass_time(plan["silence"], plan.get("silence_by", "sleep"))
         for sent, word in enumerate(words):
             if "gate" in plan and sent == plan.get("gate_after", 0):
                 self.wait_for(FOLDER / plan["gate"])
@@ -135,8 +150,12 @@ class Handler(BaseHTTPRequestHandler):
                 return
             time.sleep(plan.get("gap", 0))
             yield event(word)
-        yield event(finish="stop")
-        usage = {"prompt_tokens": 7, "completion_tokens": len(words), "total_tokens": 7 + len(words)}
+        yield event(finish="length" if len(words) == limit else "stop")
+        usage = {
+            "prompt_tokens": 7 + skipped,
+            "completion_tokens": len(words),
+            "total_tokens": 7 + skipped + len(words),
+        }
         yield event(choices=[], usage={**usage, "prompt_tokens_details": {"cached_tokens": 2}})
         yield "data: [DONE]\n\n"
 
@@ -145,7 +164,17 @@ class Handler(BaseHTTPRequestHandler):
             if select.select([self.connection], [], [], 0.005)[0]:
                 raise ConnectionError
 
+    def pass_time(self, seconds, how):
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            if how != "spin":
+                time.sleep(left if how == "sleep" else 0.05)
+            if how in ("report", "ping"):
+                yield ": keepalive 1/2\n\n" if how == "report" else ": ping\n\n"
+
     def break_off(self, how):
+        if how in ("sleep", "spin", "ping"):
+            yield from self.pass_time(600, how)
         if how == "exit":
             os._exit(9)
         if how == "close":
@@ -165,13 +194,18 @@ class Server(socketserver.ThreadingTCPServer):
             super().handle_error(request, client_address)
 
 
+def start_child(kind):
+    if kind == "daemon":
+        return int(subprocess.check_output(["sh", "-c", "sleep 600 >/dev/null & echo $!"], start_new_session=True))
+    return subprocess.Popen(["sleep", "600"], start_new_session=kind == "leaves", env={"PATH": os.defpath}).pid
+
+
 def main():
     signal.alarm(600)
     plan = script()
     if plan.get("stubborn"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    child = subprocess.Popen(["sleep", "600"], start_new_session=plan["child"] == "leaves") if "child" in plan else None
-    note("start", argv=sys.argv, env=dict(os.environ), child=child and child.pid)
+    note("start", argv=sys.argv, env=dict(os.environ), child=start_child(plan["child"]) if "child" in plan else None)
     if "fail_at_start" in plan:
         sys.exit(plan["fail_at_start"])
     server = Server(("127.0.0.1", int(sys.argv[2])), Handler)

@@ -37,11 +37,11 @@ def choose_engine(kind: Format, task: Task, wanted: str | None, env: Mapping[str
     raise ModelError("; or ".join(f"{engine.name} is not installed. Run: {engine.install_line()}" for engine in able))
 
 
-def adapter_for_listing(model: str, owned_by: object) -> tuple[Adapter, Format]:
+def adapter_for_listing(model: str, owned_by: object, continues: bool) -> tuple[Adapter, Format]:
     """What an attached server gives away about itself in its model list."""
     if owned_by == "llamacpp":
-        return LlamaServerApi(model=model), Format.GGUF
-    return Adapter(model=model), Format.OTHER
+        return LlamaServerApi(model=model, continues=continues), Format.GGUF
+    return Adapter(model=model, continues=continues), Format.OTHER
 
 
 def listing_interrupts(owned_by: object) -> bool:

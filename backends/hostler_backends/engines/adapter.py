@@ -23,6 +23,11 @@ class Ability(StrEnum):
     CHOICES = "give several choices"
     LOGPROBS = "report logprobs"
     ECHO = "take `echo` or `suffix`"
+    CONTINUE = "continue an assistant message"
+    CONTINUE_REASONING = "continue its reasoning"
+
+
+CONTINUING = frozenset({Ability.CONTINUE, Ability.CONTINUE_REASONING})
 
 
 class Cause(Enum):
@@ -52,16 +57,18 @@ RERANK_PROBE = Probe("/rerank", {"query": "Hi", "documents": ["Hi"]})
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """Any OpenAI-compatible server. It is trusted to do whatever it is asked."""
+    """Any OpenAI-compatible server. It is trusted to do whatever it is asked, except to continue a reply."""
 
     name: ClassVar[str] = "server"
     usage_per_choice: ClassVar[bool] = False  # a stream reports usage once for each choice, not once in all
+    may_echo: ClassVar[bool] = False  # a continuation may begin with what it continues
 
     model: str  # the name that the worker knows it by
+    continues: bool = False
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:
-        return frozenset(Ability)
+        return frozenset(Ability) - (CONTINUING - {Ability.CONTINUE} if self.continues else CONTINUING)
 
     def phrase(self, fields: Fields) -> Fields:
         return {**fields, "model": self.model}

@@ -14,7 +14,7 @@ import msgspec
 from ..machine import Gpu
 from ..models.info import Format, ModelInfo, Task
 from ..models.memory import Footprint
-from .adapter import EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Ability, Fields, Probe, Program
+from .adapter import CONTINUING, EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Ability, Fields, Probe, Program
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.0}
 """For whatever neither the request nor the model's makers chose."""
@@ -62,7 +62,9 @@ class Engine(Program):
     def abilities(self) -> frozenset[Ability]:
         if self.info.task is not Task.CHAT:
             return frozenset({Ability.EMBED if self.info.task is Task.EMBED else Ability.RERANK})
-        return (self.chat_abilities | {Ability.GENERATE}) - (set() if self.sees_images else {Ability.IMAGES})
+        return (self.chat_abilities | CONTINUING | {Ability.GENERATE}) - (
+            set() if self.sees_images else {Ability.IMAGES}
+        )
 
     @property
     def probes(self) -> Sequence[Probe]:

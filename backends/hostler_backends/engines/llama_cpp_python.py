@@ -26,7 +26,7 @@ class LlamaCppPython(LlamaCppEngine):
 
     @classmethod
     def install_line(cls) -> str:
-        return pip_install("llama-cpp-python>=0.3.38,<0.4")
+        return pip_install("llama-cpp-python>=0.3.38,<0.4", "llguidance")
 
     @property
     def slots(self) -> int:

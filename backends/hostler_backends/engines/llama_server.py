@@ -4,11 +4,12 @@ import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..models.info import Task
 from ..models.memory import MIB, Footprint, kv_cache_bytes
-from .adapter import Ability, Adapter, Cause
+from .adapter import CONTINUING, Ability, Adapter, Cause, Fields
 from .llama_cpp import BATCH, LlamaCppEngine
 
 # It answers 500 for all of these, and only the words tell them from a failure of its own.
@@ -30,6 +31,12 @@ class LlamaServerApi(Adapter):
     """How llama-server talks, whoever started it."""
 
     usage_per_choice = True
+    may_echo = True  # it differs between builds
+
+    def phrase(self, fields: Fields) -> Fields:
+        """Its prefill reports tell a long prompt from a hang, and its running counts keep a resumed reply's usage."""
+        reports = {"return_progress": True, "timings_per_token": True} if fields.get("stream") else {}
+        return {**super().phrase(fields), **reports}
 
     def cause(self, error: Mapping[str, Any]) -> Cause | None:
         message = str(error.get("message"))
@@ -52,6 +59,10 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
             return "brew install llama.cpp"
         conda = next(filter(shutil.which, ("micromamba", "mamba")), "conda")
         return f"{conda} install -c conda-forge llama.cpp"
+
+    @cached_property
+    def abilities(self) -> frozenset[Ability]:
+        return super().abilities - (CONTINUING if "--no-prefill-assistant" in self.args else set())
 
     @property
     def footprint(self) -> Footprint:

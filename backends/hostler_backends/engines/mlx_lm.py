@@ -8,10 +8,9 @@ from importlib.util import find_spec
 from ..machine import Gpu
 from ..models.info import Format, Task
 from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
-from .adapter import Ability, Fields
+from .adapter import Ability
 from .engine import Engine, pip_install, worker_command
 
-_LOADS_SOMETHING = ("adapters", "draft_model")
 _RUNTIME = 170 * MIB
 _BUFFER_CACHE = 64 * MIB  # freed buffers that MLX may keep; by default it keeps them all
 
@@ -29,7 +28,9 @@ class MlxLm(Engine):
 
     @classmethod
     def install_line(cls) -> str:
-        return pip_install("mlx-lm>=0.32.2,<0.33", "mlx>=0.32.2" if sys.platform == "darwin" else "mlx[cpu]>=0.32.2")
+        return pip_install(
+            "mlx-lm>=0.32.2,<0.33", "mlx>=0.32.2" if sys.platform == "darwin" else "mlx[cpu]>=0.32.2", "llguidance"
+        )
 
     @property
     def slots(self) -> int:
@@ -65,7 +66,3 @@ class MlxLm(Engine):
         if self.kv_bits in (4, 8):
             words += ["--kv-bits", self.kv_bits, "--quantized-kv-start", 0]
         return [*worker_command("mlx_worker"), *map(str, words), *self.args]
-
-    def phrase(self, fields: Fields) -> Fields:
-        fields = {name: value for name, value in super().phrase(fields).items() if name not in _LOADS_SOMETHING}
-        return {**fields, "model": "default_model"}  # any other name would be loaded, or downloaded

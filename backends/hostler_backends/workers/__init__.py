@@ -1,1 +1,1 @@
-"""What runs inside a worker process. Each worker imports only its engine and the standard library."""
+"""What runs inside our two worker processes. They share all but the model, and talk as llama-server does."""

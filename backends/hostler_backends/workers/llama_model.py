@@ -1,22 +1,23 @@
-"""Generation and embeddings on llama-cpp-python.
+"""A model on llama-cpp-python.
 
-Its own completion calls report no usage in a stream and can't be stopped during prefill, so this drives
-`Llama.generate` instead.
+Its own completion calls report no usage in a stream and can't be stopped during prefill, so this drives it by tokens.
 """
 
-import json
+import codecs
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator
+from functools import cached_property
 from typing import Any
 
 import llama_cpp
-from llama_cpp import Llama, LlamaGrammar, LogitsProcessorList
-from llama_cpp.llama_chat_format import CHATML_CHAT_TEMPLATE, Jinja2ChatFormatter
+import numpy
+from llama_cpp import Llama, LogitsProcessorList
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
-from .serving import Refusal, room_for_reply, too_long
-from .stops import StopFilter
-
-Body = dict[str, Any]
+from .chat import CHATML, Chat
+from .constraint import Constraint, constrain, needs_llguidance
+from .markup import Markup, Opening
+from .model import Body, Generation, Job, Refusal, Step, too_long
 
 _SAMPLING = {
     "temperature": ("temp", float),
@@ -28,115 +29,123 @@ _SAMPLING = {
     "presence_penalty": ("presence_penalty", float),
     "frequency_penalty": ("frequency_penalty", float),
 }
+_THINK, _CALL = ("<think>", "</think>"), ("<tool_call>", "</tool_call>")
+_NOT_JSON_CALLS = ("<function=", "<arg_key>")
 
 
-class Model(Llama):  # type: ignore[misc]
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.context: int = options["n_ctx"]  # llama.cpp rounds its own up
-        self.on_prefill: Callable[[int], None] = lambda tokens: None
-        eos, bos = (self._model.token_get_text(id_) if id_ >= 0 else "" for id_ in (self.token_eos(), self.token_bos()))
-        template = self.metadata.get("tokenizer.chat_template", CHATML_CHAT_TEMPLATE)
+class LlamaModel:
+    def __init__(self, chat_template: str | None = None, **options: Any) -> None:
+        self._llama = llama = Llama(**options)
+        self._context: int = options["n_ctx"]  # llama.cpp rounds its own up
+        self._vocabulary = llama._model.vocab
+        ends = (llama.token_eos(), llama.token_bos())
+        eos, bos = (llama._model.token_get_text(token) if token >= 0 else "" for token in ends)
+        template = chat_template or llama.metadata.get("tokenizer.chat_template", CHATML)
         self._template = Jinja2ChatFormatter(template, eos_token=eos, bos_token=bos)
+        json_calls = _CALL[0] in template and not any(words in template for words in _NOT_JSON_CALLS)
+        self.markup = Markup(think=_THINK if _THINK[1] in template else None, call=_CALL if json_calls else None)
 
-    def eval(self, tokens: Sequence[int]) -> None:
-        for start in range(0, len(tokens), self.n_batch):
-            batch = tokens[start : start + self.n_batch]
-            self.on_prefill(len(batch))
-            super().eval(batch)
+    @cached_property
+    def guide(self) -> Any:
+        def build() -> Any:
+            from llguidance.llamacpp import lltokenizer_from_vocab
 
-    def chat_prompt(self, body: Body) -> list[int]:
-        messages = [{**message, "content": _text(message.get("content"))} for message in body["messages"]]
-        text = self._template(messages=messages, **body.get("chat_template_kwargs", {})).prompt
-        return list(self.tokenize(text.encode(), add_bos=False, special=True))
+            ends = [token for token in range(self._llama.n_vocab()) if self._ends(token)]
+            return lltokenizer_from_vocab(self._vocabulary, eos_token=ends)
 
-    def text_prompt(self, body: Body) -> list[int]:
-        if not isinstance(body["prompt"], str):
-            raise Refusal("llama-cpp-python takes `prompt` as one string.")
-        return list(self.tokenize(body["prompt"].encode(), add_bos=True, special=True))
+        return needs_llguidance(build)
+
+    def render(self, body: Body) -> str:
+        return self._chat_prompt(body)[0]
+
+    def tokens(self, text: str) -> list[int]:
+        return list(self._llama.tokenize(text.encode(), add_bos=False, special=True))
 
     def embeddings(self, texts: list[Any]) -> tuple[list[list[float]], int]:
         if not all(isinstance(text, str) for text in texts):
             raise Refusal("llama-cpp-python takes `input` as text, not as token ids.")
-        if (longest := max(len(self.tokenize(text.encode())) for text in texts)) > self.context:
-            raise too_long(longest, self.context)
-        vectors, tokens = self.embed(texts, normalize=True, truncate=False, return_count=True)
+        if (longest := max(len(self._llama.tokenize(text.encode())) for text in texts)) > self._context:
+            raise too_long(longest, self._context)
+        vectors, tokens = self._llama.embed(texts, normalize=True, truncate=False, return_count=True)
         return vectors, tokens
 
+    def generate(self, job: Job) -> Generation:
+        chat = "messages" in job.body
+        text, opening = self._chat_prompt(job.body) if chat else (job.body["prompt"], Opening())
+        prompt = list(self._llama.tokenize(text.encode(), add_bos=not chat, special=True))
+        scores = _Scores(job, self._llama.n_vocab(), constrain(self, job.body, opening))
+        options = {name: kind(job.body[field]) for field, (name, kind) in _SAMPLING.items() if field in job.body}
+        generation = Generation(len(prompt), opening)
+        generation.steps = self._steps(job, generation, prompt, job.limit(prompt, self._context), scores, options)
+        return generation
 
-class Generation:
-    """One reply. The constructor raises for a bad request, before anything has been computed."""
+    def _chat_prompt(self, body: Body) -> tuple[str, Opening]:
+        chat = Chat(body, self.markup)
+        if not all(isinstance(message["content"], str) for message in chat.messages):
+            raise Refusal("llama-cpp-python takes only text parts in a message.")
+        variables = {"enable_thinking": self.markup.think is not None, **chat.variables}
+        return chat.complete(self._template(messages=chat.messages, tools=chat.tools, **variables).prompt)
 
-    def __init__(self, model: Model, prompt: list[int], body: Body) -> None:
-        self.finish_reason = "length"
-        self._model, self._prompt = model, prompt
-        self._limit = min(body["max_tokens"], room_for_reply(len(prompt), model.context))
-        self._filter = StopFilter(body.get("stop", []))
-        self._seed = body.get("seed", secrets.randbits(31))
-        self._options = {name: kind(body[field]) for field, (name, kind) in _SAMPLING.items() if field in body}
-        self._options["grammar"] = _grammar(model, body.get("response_format", {}))
-        self._options["logits_processor"] = _bias(body.get("logit_bias", {}), model.n_vocab())
-        self._read = self._written = 0
+    def _steps(
+        self, job: Job, generation: Generation, prompt: list[int], limit: int, scores: "_Scores", options: Body
+    ) -> Generator[Step | None, None, None]:
+        llama = self._llama
+        generation.cached_tokens = self._rewind(prompt[:-1])
+        while len(prompt) - llama.n_tokens > llama.n_batch:
+            yield None
+            llama.eval(prompt[llama.n_tokens : llama.n_tokens + llama.n_batch])
+        yield None
+        llama.set_seed(job.body.get("seed", secrets.randbits(31)))
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        processors = LogitsProcessorList([scores.adjust]) if scores.needed else None
+        tokens = llama.generate(prompt[llama.n_tokens :], reset=False, logits_processor=processors, **options)
+        for count, token in enumerate(tokens, 1):
+            ended = self._ends(token)
+            text = decoder.decode(b"" if ended else self._piece(token))
+            yield Step(token, text, "stop" if ended else "length" if count == limit else None, *scores.took(token))
 
-    def texts(self, keep_alive: Callable[[], None]) -> Iterator[str]:
-        """`keep_alive` is called before each slice of the prompt, and cancels the reply by raising."""
+    def _rewind(self, prompt: list[int]) -> int:
+        """Keeps as much of the KV cache as the prompt shares with it."""
+        llama = self._llama
+        shared = Llama.longest_token_prefix(llama._input_ids.tolist(), prompt)
+        if shared and llama._ctx.kv_cache_seq_rm(-1, shared, -1):
+            llama.n_tokens = shared
+        else:  # recurrent layers can't be rewound
+            llama.reset()
+        return int(llama.n_tokens)
 
-        def on_prefill(tokens: int) -> None:
-            if not self._written:
-                self._read += tokens
-                keep_alive()
+    def _ends(self, token: int) -> bool:
+        return bool(llama_cpp.llama_vocab_is_eog(self._vocabulary, token))
 
-        model = self._model
-        model.on_prefill = on_prefill
-        model.set_seed(self._seed)
-        for token in model.generate(self._prompt, **self._options):
-            self._written += 1
-            ended = llama_cpp.llama_vocab_is_eog(model._model.vocab, token)
-            if not ended:
-                yield self._filter.feed(model.detokenize([token]))
-            if ended or self._filter.stopped:
-                self.finish_reason = "stop"
-            if self.finish_reason == "stop" or self._written == self._limit:
-                break
-        yield self._filter.flush()
-
-    @property
-    def usage(self) -> Body:
-        return {
-            "prompt_tokens": len(self._prompt),
-            "completion_tokens": self._written,
-            "total_tokens": len(self._prompt) + self._written,
-            "prompt_tokens_details": {"cached_tokens": len(self._prompt) - self._read},
-        }
-
-
-def _text(content: Any) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    if any(part.get("type") != "text" for part in content):
-        raise Refusal("llama-cpp-python takes only text parts in a message.")
-    return "".join(part["text"] for part in content)
-
-
-def _grammar(model: Model, response_format: Body) -> Any:
-    if response_format.get("type", "text") == "text":
-        return None
-    schema = (response_format.get("json_schema") or response_format).get("schema") or {"type": "object"}
-    grammar = LlamaGrammar.from_json_schema(json.dumps(schema), verbose=False)
-    trial = llama_cpp.llama_sampler_init_grammar(model._model.vocab, grammar._grammar.encode(), b"root")
-    if not trial:  # sampling with it would crash the process
-        raise Refusal("llama.cpp can't follow this JSON schema. In a `pattern`, write [0-9] for \\d, and the like.")
-    llama_cpp.llama_sampler_free(trial)
-    return grammar
+    def _piece(self, token: int) -> bytes:
+        """Control tokens have no text, unless they are markers."""
+        if piece := self._llama.detokenize([token]):
+            return bytes(piece)
+        piece = self._llama.detokenize([token], special=True)
+        return bytes(piece) if piece.decode(errors="replace") in (*_THINK, *_CALL) else b""
 
 
-def _bias(given: Body, vocabulary: int) -> Any:
-    bias = {int(token): float(value) for token, value in given.items()}
-    if not all(0 <= token < vocabulary for token in bias):
-        raise Refusal(f"`logit_bias` takes token ids from 0 to {vocabulary - 1}.")
+class _Scores:
+    """Sees each step's logits, for logprobs, `logit_bias` and a constraint."""
 
-    def apply(tokens: Any, scores: Any) -> Any:
-        scores[list(bias)] += list(bias.values())
-        return scores
+    def __init__(self, job: Job, vocabulary: int, constraint: Constraint | None) -> None:
+        self._bias, self._constraint, self._alternatives = job.bias(vocabulary), constraint, job.alternatives
+        self.needed = bool(self._bias or constraint or self._alternatives is not None)
+        self._logprobs: Any = None
 
-    return LogitsProcessorList([apply]) if bias else None
+    def adjust(self, tokens: Any, logits: Any) -> Any:
+        if self._alternatives is not None:
+            self._logprobs = logits - numpy.logaddexp.reduce(logits, dtype="f8")
+        logits[list(self._bias)] += list(self._bias.values())
+        if self._constraint and (allowed := self._constraint.allowed()) is not None:
+            logits[~allowed] = -numpy.inf
+        return logits
+
+    def took(self, token: int) -> tuple[float, list[tuple[int, float]]]:
+        if self._constraint:
+            self._constraint.check()
+            self._constraint.take(token)
+        if self._alternatives is None:
+            return 0, []
+        likeliest = numpy.argpartition(-self._logprobs, self._alternatives)[: self._alternatives]
+        return float(self._logprobs[token]), [(int(each), float(self._logprobs[each])) for each in likeliest]

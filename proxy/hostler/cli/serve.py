@@ -17,11 +17,12 @@ from hostler_backends.engines.adapter import Ability
 
 from ..budget import Budget
 from ..catalog import Catalog
-from ..config import Settings, load_settings, with_sources
+from ..config import Settings, config_file, load_settings, with_sources
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import download, missing_repos
 from ..logs import printable, set_up_logging
 from ..web.listen import check_exposure, listen
+from ..web.reload import Reloader
 from ..web.server import serve
 from . import CommandError
 
@@ -33,22 +34,36 @@ _EXAMPLES: dict[Ability, tuple[str, dict[str, object]]] = {
 
 
 def run(arguments: Namespace) -> None:
-    settings = load_settings(arguments.config)
-    if arguments.listen:
-        settings = replace(settings, listen=arguments.listen, listen_place="--listen")
+    signal.signal(signal.SIGHUP, lambda *ignored: None)  # until there is something to reload
+    reloader = Reloader(config_file(arguments.config))
+    settings = _load(arguments)
     check_exposure(settings)
     sockets = listen(settings.listen)
-    settings = replace(settings, listen=replace(settings.listen, port=sockets[0].getsockname()[1]))
+    wanted, bound = settings.listen, replace(settings.listen, port=sockets[0].getsockname()[1])
     set_up_logging()
     _allow_many_connections()
-    for notice in settings.notices:
-        logging.getLogger("hostler").warning("%s", notice)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server runs, so that a download is stopped
     budget = Budget.of(settings.memory)
     _prepare(Assembly(with_sources(replace(settings, models={}, discover=None), arguments.sources), budget))
-    settings = with_sources(settings, arguments.sources)
+
+    def as_served(loaded: Settings) -> Settings:
+        """A reload is checked against the address that is really in use."""
+        served = with_sources(replace(loaded, listen=bound), arguments.sources)
+        check_exposure(served)
+        moved = [f"{loaded.listen_place}: takes effect only after a restart."] if loaded.listen != wanted else []
+        for notice in (*loaded.notices, *moved):
+            logging.getLogger("hostler").warning("%s", notice)
+        return served
+
+    settings = as_served(settings)
+    reloader.load = lambda: as_served(_load(arguments))
     print(f"Hostler is listening on {_url(settings)}\nMemory budget: {budget}", flush=True)
-    uvloop.run(serve(settings, budget, sockets, partial(_greet, settings)))
+    uvloop.run(serve(settings, budget, sockets, reloader, partial(_greet, settings)))
+
+
+def _load(arguments: Namespace) -> Settings:
+    settings = load_settings(arguments.config)
+    return replace(settings, listen=arguments.listen, listen_place="--listen") if arguments.listen else settings
 
 
 def _allow_many_connections() -> None:

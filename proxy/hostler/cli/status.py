@@ -46,6 +46,8 @@ def _render(status: dict[str, Any]) -> RenderableType:
         f"{size_words(memory['reserved_bytes'])} of {size_words(memory['budget_bytes'])} reserved; "
         f"{status['queued']} request(s) queued."
     ]
+    if problem := status.get("config_problem"):
+        lines.append(f"The config was not reloaded: {problem}")
     running = {worker["model"] for worker in workers}
     if resting := [model["name"] for model in status["models"] if model["name"] not in running]:
         lines.append(f"Not loaded: {', '.join(resting[:20])}{' ...' if resting[20:] else ''}")

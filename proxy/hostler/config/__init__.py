@@ -1,7 +1,7 @@
 """YAML to frozen, typed settings."""
 
 from .document import ConfigError
-from .reader import inherit, load_settings, with_sources
+from .reader import config_file, inherit, load_settings, with_sources
 from .settings import ModelSettings, ServerSettings, Settings, VariantSettings
 from .types import Address, Percent
 
@@ -13,6 +13,7 @@ __all__ = [
     "ServerSettings",
     "Settings",
     "VariantSettings",
+    "config_file",
     "inherit",
     "load_settings",
     "with_sources",

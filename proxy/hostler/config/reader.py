@@ -21,14 +21,19 @@ _HOMES = {
     ModelSettings: "on a model",
     ServerSettings: "on an entry of `servers`",
 }
-_NO_EFFECT = {"saved_caches", "stall_timeout", "resume", "continues"}
+_NO_EFFECT = {"saved_caches"}
 
 
 def load_settings(given: Path | None) -> Settings:
     """Reads the given file, else $HOSTLER_CONFIG, else the usual one if it exists."""
+    file = config_file(given)
     named = given or os.environ.get("HOSTLER_CONFIG")
-    file = Path(os.path.expanduser(named or "~/.config/hostler/config.yaml"))  # noqa: PTH111
     return _Reader().settings(read_document(file)) if named or os.path.lexists(file) else Settings()
+
+
+def config_file(given: Path | None) -> Path:
+    named = given or os.environ.get("HOSTLER_CONFIG")
+    return Path(os.path.expanduser(named or "~/.config/hostler/config.yaml"))  # noqa: PTH111
 
 
 def with_sources(settings: Settings, sources: list[str]) -> Settings:

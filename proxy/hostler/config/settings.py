@@ -81,6 +81,8 @@ class Settings:
     saved_caches: Annotated[int, types.size] = 10 * 2**30
     max_queue: Annotated[int, types.whole(1, 100_000)] = 256
     drain_timeout: Annotated[float, types.duration] = 30
+    client_timeout: Annotated[float, types.timeout] = 30
+    heartbeat_after: Annotated[float, types.timeout] = 60
 
     defaults: Tuning = field(default_factory=Tuning)
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
@@ -88,3 +90,8 @@ class Settings:
     file: Path | None = None
     listen_place: str = "listen"  # the file, line and key, for messages
     notices: tuple[str, ...] = ()
+
+    @property
+    def keys(self) -> frozenset[str]:
+        """Clients' and servers'."""
+        return frozenset({*self.api_keys, *(server.api_key for server in self.servers.values() if server.api_key)})

@@ -1,27 +1,46 @@
 """What a dialect provides for each of its routes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from ..errors import HostlerError
 from ..relay import Call
 from ..upstream.chunks import Chunk
 
+Usage = dict[str, Any] | None
 
-class Writer(Protocol):
-    """Words one reply. One that doesn't stream returns nothing until `finish`."""
 
-    content_type: bytes
+class Writer(ABC):
+    """Words one reply. Unless it streams, it returns nothing until `finish`, and each try gets a new one."""
 
+    content_type = b"application/json"
+
+    @abstractmethod
     def feed(self, chunks: list[Chunk]) -> bytes: ...
 
-    def finish(self, usage: dict[str, Any] | None) -> bytes: ...
+    @abstractmethod
+    def finish(self, usage: Usage) -> bytes: ...
+
+
+class StreamingWriter(Writer):
+    content_type = b"text/event-stream; charset=utf-8"
+
+    @abstractmethod
+    def heartbeat(self) -> bytes:
+        """What keeps this dialect's clients waiting."""
+
+    @abstractmethod
+    def fail(self, error: HostlerError) -> bytes:
+        """The last event of a reply that broke."""
+
+
+Parsed = tuple[Call, Callable[[], Writer]]
 
 
 @dataclass(frozen=True)
 class Route:
     api: str  # the metrics' label
-    read: Callable[[bytes], tuple[Call, Callable[[], Writer]]]  # each try gets a new writer
+    read: Callable[[bytes], Parsed]
     error_body: Callable[[HostlerError], bytes]
-    error_event: Callable[[HostlerError], bytes]

@@ -12,6 +12,7 @@ from typing import Protocol
 from hostler_backends.engines.adapter import Program
 from hostler_backends.process import LogTail
 
+from ..config import Settings
 from ..errors import Culprit, HostlerError, unavailable
 from ..upstream.client import Client
 from ..upstream.exchange import Upstream
@@ -19,9 +20,10 @@ from ..variants import Variant
 from .actions import Drain, Grant, Reject, Start, Stop, Wake
 from .keeper import Keeper
 from .queue import Queue
-from .room import reserved_bytes
+from .room import reserved_bytes, surplus
 from .scheduler import Snapshot, plan
 from .states import Pool, State, Ticket, Waiter, Worker
+from .watchdog import Watchdog
 
 log = logging.getLogger("hostler")
 
@@ -43,15 +45,16 @@ class Observer(Protocol):
 
 
 class Fleet:
-    def __init__(self, observer: Observer, budget_bytes: int, swap_after: float, max_queue: int) -> None:
-        self.budget_bytes = budget_bytes
+    def __init__(self, observer: Observer, settings: Settings, budget_bytes: int) -> None:
+        self.configure(settings, budget_bytes)
         self.workers: dict[str, Worker] = {}
-        self._queue = Queue(max_queue)
+        self._queue = Queue()
         self.waiters = self._queue.waiters
-        self._observer, self._swap_after = observer, swap_after
+        self._observer = observer
         self._pools: dict[Variant, Pool] = {}
         self._active: dict[Pool, None] = {}  # an ordered set, so that a plan's cost doesn't grow with the catalog
         self._keepers: dict[Worker, Keeper] = {}
+        self._watchdogs: dict[Worker, Watchdog] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at = math.inf
 
@@ -61,6 +64,10 @@ class Fleet:
 
     def lease(self, ticket: Ticket) -> "Lease":
         return Lease(self, ticket)
+
+    def configure(self, settings: Settings, budget_bytes: int) -> None:
+        """It takes full effect with the next `sync`."""
+        self._settings, self.budget_bytes, self.keys = settings, budget_bytes, settings.keys
 
     def sync(self, variants: Iterable[Variant]) -> None:
         """Adopts a catalog. Unchanged variants keep their workers; the others' workers drain."""
@@ -73,13 +80,15 @@ class Fleet:
                 kept = next((pool for pool in old[variant.model] if pool.variant.runs_like(variant)), None)
                 if kept:
                     old[variant.model].remove(kept)
-                    kept.variant = variant
+                    self._retune(kept, variant)
                 self._pools[variant] = kept or self._new_pool(variant)
         for pools in old.values():
             for pool in pools:
                 self._retire(pool)
         for pool in self._pools.values():
             self._follow_server(pool)
+        for worker in surplus(self._active, self.budget_bytes):
+            self._drain(worker)
         self._replan()
 
     async def load(self, variants: Sequence[Variant]) -> Worker:
@@ -121,7 +130,7 @@ class Fleet:
         outcome = self._queue.join(waiter)
         self._replan()
         if not outcome.done() and not ticket.tried:
-            self._queue.reject_if_full(waiter)
+            self._queue.reject_if_full(waiter, self._settings.max_queue)
         try:
             return outcome.result() if outcome.done() else await asyncio.shield(outcome)
         except asyncio.CancelledError:
@@ -149,7 +158,7 @@ class Fleet:
                 self._serve(worker)
         self._replan()
 
-    # The keepers' reports
+    # The keepers' and the watchdogs' reports
 
     def spawned(self, worker: Worker, pid: int, upstream: Upstream) -> None:
         worker.pid, worker.upstream = pid, upstream
@@ -178,6 +187,17 @@ class Fleet:
                 worker.faulty = True
                 worker.become(State.DRAINING)
             self._replan()
+
+    def hung(self, worker: Worker) -> None:
+        """Its requests fail, and go on elsewhere. The last one's release has a process stopped."""
+        stall = f"showed no progress for its `stall_timeout` of {worker.variant.settings.stall_timeout:g} s"
+        log.warning("%s %s", worker.id, stall)
+        if not worker.pool.managed:
+            worker.strikes = max(worker.strikes, STRIKES - 1)
+        elif worker.state is not State.STOPPING:
+            worker.faulty = True
+            worker.become(State.DRAINING)
+        worker.upstream.client.give_up(stall)
 
     def ending(self, worker: Worker) -> None:
         worker.become(State.STOPPING)
@@ -214,11 +234,12 @@ class Fleet:
 
     def _replan(self) -> None:
         now = time.monotonic()
-        for action in plan(Snapshot(self.waiters, self._active, self.budget_bytes, self._swap_after), now):
+        for action in plan(Snapshot(self.waiters, self._active, self.budget_bytes, self._settings.swap_after), now):
             match action:
                 case Grant(waiter, worker):
                     worker.in_flight += 1
                     worker.exclusive, worker.last_used = waiter.ticket.alone, now
+                    self._watchdogs[worker].watch()
                     self._queue.grant(waiter, worker)
                 case Reject(waiter, error):
                     self._queue.reject(waiter, error)
@@ -274,10 +295,20 @@ class Fleet:
 
     def _new_pool(self, variant: Variant) -> Pool:
         pool = Pool(variant)
-        if pool.managed and variant.settings.preload:
-            pool.wanted = variant.settings.replicas
-            self._active[pool] = None
+        if variant.settings.preload:
+            self._preload(pool)
         return pool
+
+    def _retune(self, pool: Pool, variant: Variant) -> None:
+        before, pool.variant = pool.variant.settings, variant
+        pool.wanted = min(pool.wanted, variant.settings.replicas)
+        if variant.settings.preload and (not before.preload or variant.settings.replicas > before.replicas):
+            self._preload(pool)
+
+    def _preload(self, pool: Pool) -> None:
+        if pool.managed:
+            pool.wanted = pool.variant.settings.replicas
+            self._active[pool] = None
 
     def _follow_server(self, pool: Pool) -> None:
         variant = pool.variant
@@ -310,12 +341,13 @@ class Fleet:
         worker = Worker(next(name for name in names if name not in self.workers), pool, state, time.monotonic())
         pool.workers.append(worker)
         self.workers[worker.id] = worker
+        self._watchdogs[worker] = Watchdog(worker, self.hung)
         return worker
 
     def _remove(self, worker: Worker) -> None:
         worker.become(State.GONE)
         worker.pool.workers.remove(worker)
-        del self.workers[worker.id]
+        del self.workers[worker.id], self._watchdogs[worker]
 
 
 class Lease:

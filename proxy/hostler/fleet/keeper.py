@@ -25,6 +25,8 @@ _MAX_SOCKET_PATH = 103  # macOS's limit
 
 
 class Reports(Protocol):
+    keys: frozenset[str]
+
     def spawned(self, worker: Worker, pid: int, upstream: Upstream) -> None: ...
     def became_ready(self, worker: Worker) -> None: ...
     def doubted(self, worker: Worker) -> None: ...
@@ -59,8 +61,11 @@ class Keeper:
 
     async def _live(self, address: str, upstream: Upstream) -> str | None:
         """Returns what went wrong, or None after a stop that was asked for."""
-        env = self._program.environment(environment(self._worker.variant.settings), address)
-        process = await Process.start(self._program.command(address), env, self._log)
+        settings = self._worker.variant.settings
+        inherited = {k: v for k, v in environment(settings).items() if v not in self._fleet.keys or k in settings.env}
+        folder = Path(address).parent if self._program.listens_on_socket else None
+        command, env = self._program.command(address), self._program.environment(inherited, address)
+        process = await Process.start(command, env, self._log, folder)
         self._fleet.spawned(self._worker, process.pid, upstream)
         watch = asyncio.create_task(self._watch(upstream))
         exited = asyncio.create_task(process.exited.wait())
@@ -94,7 +99,7 @@ class Keeper:
         self._fleet.became_ready(worker)
         while True:
             try:
-                async with asyncio.timeout(settings.probe_interval):
+                async with asyncio.timeout(worker.variant.settings.probe_interval):
                     await self._doubt.wait()
             except TimeoutError:
                 await self._probe_if_idle(upstream)

@@ -11,9 +11,8 @@ from .states import Waiter, Worker
 class Queue:
     """Each waiter leaves it exactly once: granted, rejected or withdrawn."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self) -> None:
         self.waiters: list[Waiter] = []
-        self._limit = limit
         self._outcomes: dict[Waiter, asyncio.Future[Worker]] = {}
 
     def join(self, waiter: Waiter) -> asyncio.Future[Worker]:
@@ -31,12 +30,11 @@ class Queue:
     def reject(self, waiter: Waiter, error: HostlerError) -> None:
         self.withdraw(waiter).set_exception(replace(error))  # a copy, or one error would collect every traceback
 
-    def reject_if_full(self, waiter: Waiter) -> None:
+    def reject_if_full(self, waiter: Waiter, limit: int) -> None:
         pool = waiter.pools[0]
         model, slots = pool.variant.model, (pool.variant.parallel or 0) * pool.variant.settings.replicas
-        unused = max(
-            slots - sum(worker.in_flight for worker in pool.workers), 0
-        )  # a cold model takes as many as a warm one
-        if sum(other.pools[0].variant.model == model for other in self.waiters) > self._limit + unused:
-            message = f"{self._limit} requests are waiting for {model}. Try again, or raise `max_queue`."
+        # A cold model takes as many as a warm one.
+        unused = max(slots - sum(worker.in_flight for worker in pool.workers), 0)
+        if sum(other.pools[0].variant.model == model for other in self.waiters) > limit + unused:
+            message = f"{limit} requests are waiting for {model}. Try again, or raise `max_queue`."
             self.reject(waiter, HostlerError(429, "queue_full", message, Culprit.NOBODY, retry_after=1))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from .actions import Action, Drain, Start
@@ -26,6 +26,28 @@ def reserved_bytes(pools: Iterable[Pool]) -> int:
 
 def pinned_bytes(pools: Iterable[Pool]) -> int:
     return sum(pool.variant.footprint.of(_staying(pool)) for pool in pools if pool.variant.settings.pinned)
+
+
+def surplus(pools: Collection[Pool], budget: int) -> list[Worker]:
+    """The workers that a lowered `replicas` or `memory` has no place for: the least recently used, pinned ones last."""
+    sizes = Counter({pool: _staying(pool) for pool in pools})
+    workers = [worker for pool in pools for worker in pool.workers if worker.state not in _LEAVING]
+    workers.sort(key=lambda worker: (worker.variant.settings.pinned, worker.last_used))
+    leaving = []
+
+    def over_replicas(pool: Pool) -> bool:
+        return sizes[pool] > pool.variant.settings.replicas
+
+    def over_budget(pool: Pool) -> bool:
+        frees = _step(pool, sizes[pool] - 1) > 0
+        return frees and sum(each.variant.footprint.of(size) for each, size in sizes.items()) > budget
+
+    for too_many in (over_replicas, over_budget):
+        for worker in workers:
+            if worker not in leaving and too_many(worker.pool):
+                sizes[worker.pool] -= 1
+                leaving.append(worker)
+    return leaving
 
 
 def _staying(pool: Pool) -> int:

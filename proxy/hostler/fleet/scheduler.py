@@ -23,6 +23,8 @@ class Snapshot:
 
 _LONGEST_WAIT_AFTER_CRASH = 2  # one request that crashes workers must not cost the others a long backoff
 
+_OUTDATED = HostlerError(503, "no_worker", "The model changed. Try again.", Culprit.NOBODY, Retry.AFRESH, retry_after=1)
+
 _RUNNING, _STARTING, _COLD, _BACKING_OFF = range(4)
 _SOON_READY = (State.STARTING, State.CHECKING)
 _WORKING = (State.READY, *_SOON_READY)
@@ -54,6 +56,8 @@ class _Planner:
         self._full: set[tuple[Pool, ...]] = set()
 
     def place(self, waiter: Waiter) -> None:
+        if any(pool.retired for pool in waiter.pools):
+            return self.actions.append(Reject(waiter, _OUTDATED))
         if waiter.pools in self._full and not waiter.ticket.tried:
             return None
         ranked = [(self._standing(pool, waiter), pool.variant.rank, pool) for pool in waiter.pools]
@@ -102,8 +106,6 @@ class _Planner:
 
     def _standing(self, pool: Pool, waiter: Waiter) -> int | None:
         """How soon a pool could serve this waiter; None for not at all."""
-        if pool.retired:
-            return None
         untried = [worker for worker in pool.workers if worker not in waiter.ticket.tried]
         if any(worker.state is State.CHECKING or self._in_rotation(worker) for worker in untried):
             return _RUNNING if pool.managed else _COLD  # an attached server gets no bonus for being up
@@ -133,7 +135,7 @@ class _Planner:
 
     def _last_resort(self, waiter: Waiter) -> None:
         """A failing worker is better than none: the requests that it failed may have been at fault."""
-        pools = [pool for pool in waiter.pools if not pool.retired]
+        pools = waiter.pools
         failing = [
             w for pool in pools for w in pool.workers if w.state is State.FAILING and w not in waiter.ticket.tried
         ]

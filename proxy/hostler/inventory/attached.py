@@ -31,7 +31,7 @@ def on_server(
     server, remote = settings.servers[where], own.model or name
     listing = listings.get(where) or Listing(server.url)
     listed, stated = _find(listing, remote)
-    adapter, implied = adapter_for_listing(remote, listed.owned_by if listed else None)
+    adapter, implied = adapter_for_listing(remote, listed.owned_by if listed else None, own.continues)
     problem = listing.problem
     if problem is None and listed is None:
         problem = f"doesn't list {remote!r}. Set `model` to one that it does: {', '.join(list(listing.models)[:10])}"

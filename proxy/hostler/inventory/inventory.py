@@ -37,6 +37,24 @@ class Inventory:
     async def start(self) -> None:
         await self._job("look", self._look())
         self.opened.set()
+        self._follow_settings()
+
+    async def adopt(self, settings: Settings, budget: Budget) -> None:
+        """A changed server is listed first, so that its models don't vanish for a moment."""
+        await self.opened.wait()
+        changed = {name: new for name, new in settings.servers.items() if self._settings.servers.get(name) != new}
+        fetches = (fetch_listing(new.url, new.api_key, Listing(new.url), _LOOK_SECONDS) for new in changed.values())
+        fetched = dict(zip(changed, await asyncio.gather(*fetches), strict=True))
+        async with self._assembling:
+            for name in self._settings.servers.keys() - settings.servers.keys() | changed.keys():
+                for job in filter(None, (self._jobs.pop((kind, name), None) for kind in ("watch", "list"))):
+                    job.cancel()
+            self._settings, self._budget = settings, budget
+            self.listings = {name: fetched.get(name) or self.listings[name] for name in settings.servers}
+        await self._assemble()
+        self._follow_settings()
+
+    def _follow_settings(self) -> None:
         for variant in self.catalog.variants:
             if variant.problem and variant.settings.place and not variant.server and not missing_repo(variant):
                 log.warning("%s: %s", variant.settings.place, variant.problem)
@@ -135,4 +153,5 @@ class Inventory:
                 self._settings, self._budget, dict(self.listings), dict(self._download_failures), running
             )
             self.catalog = await asyncio.to_thread(assembly.catalog)
+            self._fleet.configure(assembly.settings, assembly.budget.bytes)
             self._fleet.sync(self.catalog.variants)

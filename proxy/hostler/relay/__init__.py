@@ -1,6 +1,7 @@
 """The one relay: every request of every dialect goes through it to a worker."""
 
+from .call import Call
 from .meter import Meter
-from .relay import Call, Relay, Sink
+from .relay import Relay, Sink
 
 __all__ = ["Call", "Meter", "Relay", "Sink"]

@@ -18,6 +18,7 @@ class Meter:
         self.worker: Worker | None = None
         self._metrics, self._api = metrics, api
         self._queued = 0.0
+        self._resumes = 0
         self._reset()
 
     def _reset(self) -> None:
@@ -25,12 +26,15 @@ class Meter:
         self._outputs = 0
         self._first = self._last = self._finished = 0.0
 
-    def leased(self, worker: Worker, waited: float) -> None:
+    def leased(self, worker: Worker, waited: float, resumes: bool = False) -> None:
         if self.worker:
-            self._metrics.series(self.model, self.worker.variant.format).retries.inc()
+            series = self._metrics.series(self.model, self.worker.variant.format)
+            (series.resumes if resumes else series.retries).inc()
         self.worker = worker
         self._queued += waited
-        self._reset()
+        self._resumes += resumes
+        if not resumes:
+            self._reset()
 
     def observe(self, chunks: list[Chunk]) -> None:
         now = time.monotonic()
@@ -53,6 +57,7 @@ class Meter:
             series.duration.observe(duration)
             series.queue.observe(self._queued)
             line += f" worker={_word(self.worker.id)}{self._record_tokens(series)}{self._record_speed(series)}"
+        line += f" resumes={self._resumes}" if self._resumes else ""
         # An error's message may quote the prompt, so only its status and code go here.
         failure = f" status={error.status} error={_word(error.code[:40])}" if error else ""
         write_line("INFO", f"{line} time={duration:.3f}s outcome={outcome}{failure}")

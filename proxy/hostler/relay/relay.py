@@ -1,36 +1,28 @@
-"""Takes a call to a worker and its reply back, and tries again elsewhere while the client has seen nothing."""
+"""Takes a call to a worker and its reply back. After a failure it starts again, or goes on from where it broke."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, Protocol
 
-from hostler_backends.engines.adapter import Ability, Fields
-
-from ..errors import HostlerError, Retry
+from ..catalog import Choice
+from ..errors import HostlerError, Retry, worker_failed
 from ..fleet import Fleet, Ticket, Worker
 from ..inventory import Inventory
-from ..upstream.chunks import Chunk
+from ..upstream.chunks import UNREADABLE, Chunk
 from ..upstream.exchange import Exchange
 from ..variants import Variant
+from .call import Call
 from .meter import Meter
+from .transcript import Transcript
 
 TRIES = 3
-
-
-@dataclass(slots=True)
-class Call:
-    """A request in OpenAI's terms, whichever dialect it came in."""
-
-    route: str
-    model: str  # as the client wrote it
-    fields: Fields
-    needs: frozenset[Ability]
 
 
 class Sink(Protocol):
     """Where a reply goes."""
 
-    committed: bool  # the client has been sent something, so there is no starting again
+    streams: bool
+    committed: bool  # the client has been sent output, so there is no starting again
 
     def begin(self, worker: Worker) -> None:
         """Forgets any earlier try."""
@@ -45,41 +37,98 @@ class Relay:
         self._inventory, self._fleet = inventory, fleet
 
     async def run(self, call: Call, sink: Sink, meter: Meter) -> None:
-        ticket = Ticket(meter.arrived)
-        refusals: list[tuple[Variant, Retry]] = []
-        failure: HostlerError | None = None
-        for _ in range(TRIES):
+        course = _Course(call, sink, meter)
+        while True:
             choice = await self._inventory.choose(call.model)
             meter.model = choice.model.name
-            ticket.variants = [variant for variant in choice.able_to(call.needs) if not _ruled_out(variant, refusals)]
-            if not ticket.variants:
-                break
+            course.ticket.variants = course.candidates(choice)
             worker, began = None, time.monotonic()
             try:
-                async with self._fleet.lease(ticket) as worker:
-                    meter.leased(worker, waited=time.monotonic() - began)
-                    await _pass_on(call, worker, sink, meter)
+                async with self._fleet.lease(course.ticket) as worker:
+                    meter.leased(worker, waited=time.monotonic() - began, resumes=sink.committed)
+                    try:
+                        await course.pass_on(worker)
+                    except UNREADABLE:  # in a value that only the splice or the writer decodes
+                        raise worker_failed(f"{worker.id} sent something that is not an OpenAI reply.") from None
             except HostlerError as error:
-                failure = error if worker else failure or error  # why a worker failed says more than that none is left
-                if sink.committed or error.retry is None:
-                    break
-                if error.retry is Retry.ALONE:
-                    ticket.alone = True
-                elif worker:
-                    ticket.tried.add(worker)
-                    refusals.append((worker.variant, error.retry))
-            else:
-                return await sink.finish(meter.usage)
-        assert failure is not None
-        raise failure
+                if not course.is_whole:
+                    course.failed(error, worker)
+                    continue
+            return await sink.finish(meter.usage)
 
 
-async def _pass_on(call: Call, worker: Worker, sink: Sink, meter: Meter) -> None:
-    sink.begin(worker)
-    with Exchange(worker.upstream, call.route, call.fields, meter.request_id) as exchange:
-        while chunks := await exchange.read():
-            meter.observe(chunks)
-            await sink.write(chunks)
+class _Course:
+    """One request's tries. A method raises the error for the client when no further try makes sense."""
+
+    _transcript: Transcript
+
+    def __init__(self, call: Call, sink: Sink, meter: Meter) -> None:
+        self.ticket = Ticket(meter.arrived)
+        self._call, self._sink, self._meter = call, sink, meter
+        self._refusals: list[tuple[Variant, Retry]] = []
+        self._failure: HostlerError | None = None
+        self._broke_off: set[Worker] = set()  # they began a reply, so they beat having nobody
+        self._tries = 0
+
+    @property
+    def is_whole(self) -> bool:
+        """A worker may die between its finish reason and its usage."""
+        return self._sink.committed and self._transcript.finished and not self._transcript.has_choices
+
+    def candidates(self, choice: Choice) -> list[Variant]:
+        variants = choice.able_to(self._call.needs)
+        if self._failure is None:
+            return variants
+        if self._sink.committed and not (variants := self._transcript.heirs(variants, choice.pinned)):
+            raise self._unresumed(
+                "no variant that may finish it is known to continue one. See `continues` and `resume`"
+            )
+        if variants := [variant for variant in variants if not _ruled_out(variant, self._refusals)]:
+            return variants
+        raise replace(self._failure)
+
+    async def pass_on(self, worker: Worker) -> None:
+        call, sink, meter = self._call, self._sink, self._meter
+        fields, splice = call.fields, None
+        if sink.committed:
+            fields, splice = self._transcript.continuation(worker.variant)
+        else:
+            sink.begin(worker)
+            self._transcript = Transcript(call, worker.variant)
+        with Exchange(worker.upstream, call.route, fields, meter.request_id, call.via) as exchange:
+            while chunks := await exchange.read():
+                chunks = splice(chunks) if splice else chunks
+                meter.observe(chunks)
+                if sink.streams:
+                    self._transcript.record(chunks)
+                await sink.write(chunks)
+
+    def failed(self, error: HostlerError, worker: Worker | None) -> None:
+        if error.retry is Retry.AFRESH:
+            return
+        if worker is None and error.retry and self._broke_off & self.ticket.tried:
+            self.ticket.tried -= self._broke_off
+            return
+        self._tries += 1
+        if worker or self._failure is None:  # why a worker failed says more than that none is left
+            self._failure = replace(error)  # with no traceback, which would keep the request in memory
+        if error.retry is None:
+            raise replace(self._failure)
+        if self._sink.committed and (obstacle := self._transcript.obstacle):
+            raise self._unresumed(obstacle)
+        if self._tries == TRIES:
+            raise self._unresumed(f"it has had {TRIES} tries") if self._sink.committed else replace(self._failure)
+        if error.retry is Retry.ALONE:
+            self.ticket.alone = True
+        elif worker:
+            self._refusals.append((worker.variant, error.retry))
+            self.ticket.tried.add(worker)
+            if error.worker_status == 200:
+                self._broke_off.add(worker)
+
+    def _unresumed(self, reason: str) -> HostlerError:
+        assert self._failure is not None
+        return replace(self._failure, message=f"{self._failure} The reply can't be resumed, because {reason}.")
 
 
 def _ruled_out(variant: Variant, refusals: list[tuple[Variant, Retry]]) -> bool:

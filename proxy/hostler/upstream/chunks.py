@@ -38,6 +38,15 @@ class Chunk(msgspec.Struct, gc=False):
     choices: list[Choice]
     usage: dict[str, Any] | None
     has_output: bool
+    timings: Raw | None = None
+
+
+class Timings(msgspec.Struct):
+    """An engine's running counts, as llama-server words them."""
+
+    cache_n: int = 0
+    prompt_n: int = 0
+    predicted_n: int = 0
 
 
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
@@ -68,6 +77,13 @@ def read_chunk(members: Members) -> Chunk:
     return Chunk(members, choices, usage, has_output)
 
 
+def read_timings(timings: Raw | None) -> Timings:
+    try:
+        return msgspec.json.decode(timings or b"{}", type=Timings)
+    except UNREADABLE:
+        return Timings()
+
+
 def as_one_chunk(members: Members) -> Members:
     """A whole completion, from a server that ignores `stream`, as the only chunk of a stream."""
     choices = msgspec.json.decode(members.get("choices", b"[]"), type=list[dict[str, Any]])
@@ -89,6 +105,10 @@ def add_usages(usages: list[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
     read = sum(token_count(usage, "prompt_tokens") for usage in prompts)
     cached = sum(token_count(usage.get("prompt_tokens_details"), "cached_tokens") for usage in prompts)
     written = sum(token_count(usage, "completion_tokens") for _, usage in usages)
+    return usage_of(read, cached, written)
+
+
+def usage_of(read: int, cached: int, written: int) -> dict[str, Any]:
     totals = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     return {**totals, "prompt_tokens_details": {"cached_tokens": cached}}
 

@@ -2,12 +2,16 @@
 
 import asyncio
 import os
+import secrets
 import ssl
 import time
 from functools import cache
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
-from .connection import Broken, Connection
+from .connection import Broken, Connection, Stalled
+
+SELF = f"hostler-{secrets.token_hex(8)}"  # in Via, it shows a request that has come full circle
 
 _CONNECT_TIMEOUT = 5
 _MAX_IDLE = 64
@@ -23,16 +27,17 @@ class Client:
         if api_key:
             self._headers += f"authorization: Bearer {api_key}\r\n"
         self._idle: list[tuple[Connection, float]] = []
+        self._connections: WeakSet[Connection] = WeakSet()
         self._closed = False
 
     async def get(self, path: str) -> Connection:
         """`path` is whole, where `post` takes a route under the base URL."""
-        return await self._request(f"GET {path} HTTP/1.1\r\n{self._headers}\r\n", b"")
+        return await self._request(f"GET {path} HTTP/1.1\r\n{self._headers}via: 1.1 {SELF}\r\n\r\n", b"")
 
-    async def post(self, route: str, body: bytes, request_id: str) -> Connection:
+    async def post(self, route: str, body: bytes, request_id: str, via: str = "") -> Connection:
         head = (
             f"POST {self._url.path}{route} HTTP/1.1\r\n{self._headers}x-request-id: {request_id}\r\n"
-            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            f"via: {via}1.1 {SELF}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )
         return await self._request(head, body)
 
@@ -50,6 +55,11 @@ class Client:
     def redact(self, text: str) -> str:
         return text.replace(self._api_key, "[key]") if self._api_key else text
 
+    def give_up(self, reason: str) -> None:
+        """Fails every open request."""
+        for connection in list(self._connections):
+            connection.fail(Stalled(reason))
+
     def close(self) -> None:
         self._closed = True
         while self._idle:
@@ -59,10 +69,13 @@ class Client:
         if connection := self._take_idle():
             try:
                 return await _exchange(connection, head, body)
-            except Broken:
-                if connection.received:  # else the worker had closed it while it lay idle
+            except Broken as broken:
+                if connection.received or isinstance(
+                    broken, Stalled
+                ):  # else the worker had closed it while it lay idle
                     raise
-        return await _exchange(await self._connect(), head, body)
+        self._connections.add(connection := await self._connect())
+        return await _exchange(connection, head, body)
 
     def _take_idle(self) -> Connection | None:
         while self._idle:

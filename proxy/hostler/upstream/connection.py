@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from copy import copy
 from typing import cast
 
 import httptools
@@ -12,6 +13,10 @@ _MAX_HEAD = 256 * 1024
 
 class Broken(Exception):
     """The connection failed, or ended before the reply did. The text completes "the worker ..."."""
+
+
+class Stalled(Broken):
+    """Hostler gave up on the worker."""
 
 
 class Connection(asyncio.Protocol):
@@ -82,20 +87,20 @@ class Connection(asyncio.Protocol):
     def close(self) -> None:
         self._transport.abort()
 
+    def fail(self, error: Broken) -> None:
+        self._error = self._error or error
+        self._keep_alive = False
+        self.close()
+
     async def _wait(self) -> None:
         if self._error:
-            raise self._error
+            raise copy(self._error)  # the one that is kept must not hold a traceback, and so the request
         self._wakeup = self._loop.create_future()
         await self._wakeup
 
     def _wake(self) -> None:
         if self._wakeup and not self._wakeup.done():
             self._wakeup.set_result(None)
-
-    def _fail(self, what: str) -> None:
-        self._error = self._error or Broken(what)
-        self._keep_alive = False
-        self.close()
 
     # asyncio's callbacks
 
@@ -107,9 +112,9 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fail("sent something that is not HTTP")
+            self.fail(Broken("sent something that is not HTTP"))
         if not self.status and self.received > _MAX_HEAD:
-            self._fail("sent endless headers")
+            self.fail(Broken("sent endless headers"))
         if self._complete and self._on_complete:
             callback, self._on_complete = self._on_complete, None
             callback()
@@ -122,7 +127,8 @@ class Connection(asyncio.Protocol):
         self._error = self._error or Broken(
             "closed the connection mid-reply" if self.status else "closed the connection"
         )
-        self._keep_alive = False
+        self._keep_alive, self._on_complete = False, None
+        del self._parser  # it refers back to this
         self._wake()
 
     # llhttp's callbacks

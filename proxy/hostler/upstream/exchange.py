@@ -1,6 +1,7 @@
 """One request to one worker, and its reply as chunks."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -8,7 +9,8 @@ import msgspec
 from hostler_backends.engines.adapter import Adapter, Fields
 
 from ..errors import HostlerError, worker_failed
-from .chunks import UNREADABLE, Chunk, Members, add_usages, as_one_chunk, read_chunk, read_members
+from .activity import Activity, Errand
+from .chunks import UNREADABLE, Chunk, Members, add_usages, as_one_chunk, read_chunk, read_members, token_count
 from .client import Client
 from .connection import Broken, Connection
 from .refusals import refusal
@@ -31,13 +33,16 @@ class Upstream:
     name: str
     client: Client
     adapter: Adapter
+    activity: Activity = field(default_factory=Activity)
 
 
 class Exchange:
     """Use it as a context manager and call `read` until it gives nothing. Every failure is a HostlerError."""
 
-    def __init__(self, upstream: Upstream, route: str, fields: Fields, request_id: str) -> None:
-        self._upstream, self._route, self._request_id = upstream, route, request_id
+    def __init__(self, upstream: Upstream, route: str, fields: Fields, request_id: str, via: str = "") -> None:
+        self._upstream, self._route, self._request_id, self._via = upstream, route, request_id, via
+        self._errand = Errand(has_tools="tools" in fields)
+        self._sent_at = self._answered_at = 0.0
         self._generates = route in GENERATING_ROUTES
         self._fields = {**fields, **_STREAM} if self._generates else fields
         self._connection: Connection | None = None
@@ -48,9 +53,12 @@ class Exchange:
         self._error: HostlerError | None = None
 
     def __enter__(self) -> "Exchange":
+        self._upstream.activity.errands.add(self._errand)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._upstream.activity.errands.remove(self._errand)
+        self._error = None  # its traceback refers back to this
         if self._connection and self._ended:
             self._upstream.client.release(self._connection)
         elif self._connection:
@@ -59,6 +67,7 @@ class Exchange:
     async def read(self) -> list[Chunk]:
         """The chunks that have arrived. Those that came just ahead of a failure are given before it is raised."""
         chunks: list[Chunk] = []
+        self._errand.awaited = True
         try:
             connection = self._connection or await self._send()
             while not (chunks or self._ended or self._error):
@@ -75,11 +84,13 @@ class Exchange:
         if self._error and not chunks:
             self._error.worker_status = self._connection.status if self._connection else None
             raise self._error
+        self._errand.awaited = False
         return chunks
 
     async def _send(self) -> Connection:
         body = msgspec.json.encode(self._upstream.adapter.phrase(self._fields))
-        connection = self._connection = await self._upstream.client.post(self._route, body, self._request_id)
+        self._errand.size, self._sent_at = len(body), time.monotonic()
+        connection = self._connection = await self._upstream.client.post(self._route, body, self._request_id, self._via)
         if connection.status != 200:
             raise self._refusal(connection.status, await connection.read_all(_MAX_ERROR_BYTES))
         if self._generates and not connection.headers.get(b"content-type", b"").lower().startswith(b"application/json"):
@@ -95,6 +106,8 @@ class Exchange:
         if not data:
             prompt = self._fields.get("prompt")  # not every server sends [DONE]; then no choice may be missing
             return self._end(self._fields.get("n", 1) * (len(prompt) if isinstance(prompt, list) else 1))
+        if b": keepalive" in data:  # a prefill report or a step's heartbeat. Other comments come from a mere timer
+            self._upstream.activity.progress += 1
         for name, payload in parser.feed(data):
             if name == b"error":
                 raise self._refusal(None, payload)
@@ -105,6 +118,8 @@ class Exchange:
         return None
 
     def _members(self, data: bytes) -> Members:
+        if not data.isascii():  # values that stay undecoded would carry bad bytes to the client
+            data = data.decode(errors="replace").encode()
         # In valid JSON a line break is only white space, but inside an event it would end the line.
         members = read_members(data.replace(b"\n", b" ").replace(b"\r", b" "))
         if "error" in members and bytes(members["error"]) not in _NOTHING:
@@ -112,7 +127,16 @@ class Exchange:
         return members
 
     def _add(self, members: Members, chunks: list[Chunk]) -> None:
+        self._upstream.activity.progress += 1
+        if "prompt_progress" in members and "return_progress" not in self._fields:
+            return
         chunk = read_chunk(members)
+        if "timings" in members and not chunk.usage:
+            chunk.timings = members["timings"] if "timings_per_token" in self._fields else members.pop("timings")
+        if chunk.has_output and not self._errand.answered:
+            self._errand.answered, self._answered_at = True, time.monotonic()
+        if chunk.usage and self._errand.answered:
+            self._measure(chunk.usage)
         for choice in chunk.choices:
             if choice.finish_reason or choice.index not in self._finished:
                 self._finished[choice.index] = bool(choice.finish_reason)
@@ -121,6 +145,13 @@ class Exchange:
             self._usages.append((prompt, chunk.usage))
             chunk.usage = add_usages(self._usages)
         chunks.append(chunk)
+
+    def _measure(self, usage: dict[str, Any]) -> None:
+        """A prefill's speed is known only where the worker says how much it had cached."""
+        details = usage.get("prompt_tokens_details")
+        read = token_count(usage, "prompt_tokens") - token_count(details, "cached_tokens") if details else 0
+        reading, writing = self._answered_at - self._sent_at, time.monotonic() - self._answered_at
+        self._upstream.activity.measured(read, reading, token_count(usage, "completion_tokens"), writing)
 
     def _end(self, choices: int = 1) -> None:
         """Only a finish reason shows that a reply is whole: some servers send [DONE] after cutting one short."""

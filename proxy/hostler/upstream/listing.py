@@ -33,11 +33,11 @@ class Listing:
     problem: str | None = "has not answered yet"  # completes "the server ..."
 
 
-async def fetch_listing(url: str, api_key: str | None, last: Listing) -> Listing:
+async def fetch_listing(url: str, api_key: str | None, last: Listing, seconds: float = _TIMEOUT) -> Listing:
     """A server that is down keeps its last models, so that their names get a 503 and not a 404."""
     bases = [url] if url.endswith("/v1") else [f"{url}/v1", url]
     try:
-        async with asyncio.timeout(_TIMEOUT):
+        async with asyncio.timeout(seconds):
             for base in bases:
                 status, body = await _get_models(base, api_key)
                 if status != 404:
@@ -45,11 +45,13 @@ async def fetch_listing(url: str, api_key: str | None, last: Listing) -> Listing
         if status == 200:
             models = msgspec.json.decode(body, type=_ModelList).data or []
             return Listing(base, {model.id: model for model in models if model.id}, problem=None)
+        if status == 508:
+            return replace(last, problem="is this same Hostler. Remove it from `servers`, or correct its `url`")
         problem = f"answers {status} for its model list. Check its `{'api_key' if status in (401, 403) else 'url'}`"
     except Broken as broken:
         problem = str(broken)
     except TimeoutError:
-        problem = f"gave no answer in {_TIMEOUT} s"
+        problem = f"gave no answer in {seconds:g} s"
     except UNREADABLE:
         problem = "has no OpenAI model list. Check its `url`"
     return replace(last, problem=problem)

@@ -38,6 +38,8 @@ def refusal(who: str, adapter: Adapter, route: str, status: int | None, body: st
         return HostlerError(
             400, "unsupported", f"{who} doesn't offer this ({status}): {said}", retry=Retry.OTHER_VARIANT
         )
+    if status == 508:
+        return HostlerError(508, "loop_detected", said, Culprit.NOBODY, Retry.OTHER_VARIANT)
     if status in (408, 429):
         return HostlerError(
             429, "worker_busy", f"{who} is busy: {said}", Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1

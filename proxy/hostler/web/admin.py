@@ -1,5 +1,6 @@
 """The routes that Hostler answers itself."""
 
+import asyncio
 import json
 import time
 from typing import Annotated, Any
@@ -17,11 +18,12 @@ from ..metrics import CONTENT_TYPE, Metrics
 from ..status import model_status, worker_status
 from ..upstream.chunks import UNREADABLE
 from .endpoint import read_body
+from .reload import Reloader
 
 
 class Admin:
-    def __init__(self, inventory: Inventory, fleet: Fleet, metrics: Metrics) -> None:
-        self._inventory, self._fleet, self._metrics = inventory, fleet, metrics
+    def __init__(self, inventory: Inventory, fleet: Fleet, metrics: Metrics, reloader: Reloader) -> None:
+        self._inventory, self._fleet, self._metrics, self._reloader = inventory, fleet, metrics, reloader
         self._started = int(time.time())
         self.routes = [
             Route("/", self._root),
@@ -65,6 +67,8 @@ class Admin:
                 "models": [model_status(model) for model in self._inventory.catalog.models.values()],
                 "workers": [worker_status(worker) for worker in self._fleet.workers.values()],
                 "servers": [{"name": name, "url": each.base_url, "problem": each.problem} for name, each in servers],
+                "config_problem": self._reloader.problem,
+                "tasks": len(asyncio.all_tasks()),
                 "queued": len(self._fleet.waiters),
             }
         )

@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 from ..dialects import ROUTES, openai
 from ..errors import HostlerError
 from .admin import Admin
-from .endpoint import Endpoint
-from .guards import Guards, preflight_headers, with_cors
+from .endpoint import Endpoint, check_size
+from .guards import Guards, preflight_headers, read_via, with_cors
 from .responder import send_error, send_whole
 
 _PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -19,7 +19,7 @@ _PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")
 
 class App:
     def __init__(self, guards: Guards, endpoint: Endpoint, admin: Admin) -> None:
-        self._guards, self._endpoint, self._admin = guards, endpoint, admin
+        self.guards, self._endpoint, self._admin = guards, endpoint, admin
         self._ids = map(f"req_{secrets.token_hex(4)}{{:08x}}".format, count())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -28,19 +28,21 @@ class App:
         request_id = given.decode() if given and _PLAIN_ID.fullmatch(given) else next(self._ids)
         route = ROUTES.get(path)
         try:
-            self._guards.check_source(headers)
+            self.guards.check_source(headers)
             if b"origin" in headers:
                 send = with_cors(send, headers[b"origin"])
                 if method == "OPTIONS":  # a browser sends no key with it
                     return await send_whole(send, 200, preflight_headers(headers), b"")
-            self._guards.check_key(path, headers)
+            via = read_via(headers[b"via"]) if b"via" in headers else ""
+            self.guards.check_key(path, headers)
+            check_size(int(headers.get(b"content-length", 0)))
             if route is None:
                 return await self._answer(scope, receive, send)
             if method != "POST":
                 raise _wrong_method(path, "POST")
             if headers.get(b"content-encoding", b"identity") != b"identity":
                 raise HostlerError(415, "unsupported_encoding", "Hostler takes no compressed bodies. Send plain JSON.")
-            return await self._endpoint.serve(route, request_id, receive, send)
+            return await self._endpoint.serve(route, request_id, via, receive, send)
         except HostlerError as error:
             body = route.error_body(error) if route else openai.error_body(error)
             return await send_error(send, error, body, [(b"x-request-id", request_id.encode())])

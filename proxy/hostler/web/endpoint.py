@@ -2,9 +2,14 @@
 
 import asyncio
 import logging
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
 
 from starlette.types import Receive, Send
 
+from ..config import Settings
 from ..dialects import Route
 from ..errors import Culprit, HostlerError, bad_request, unavailable
 from ..metrics import Metrics
@@ -14,24 +19,28 @@ from .responder import Responder
 log = logging.getLogger("hostler")
 
 MAX_BODY_BYTES = 64 * 2**20
+_HEARTBEAT_SECONDS = 10
 _UNWATCHED_SECONDS = 0.02  # a timer is cheaper than a task, and keeps the task off the way to the first token
 
 
 class Endpoint:
-    def __init__(self, relay: Relay, metrics: Metrics) -> None:
+    def __init__(self, relay: Relay, metrics: Metrics, settings: Settings) -> None:
+        self.settings = settings
         self._relay, self._metrics = relay, metrics
 
-    async def serve(self, route: Route, request_id: str, receive: Receive, send: Send) -> None:
+    async def serve(self, route: Route, request_id: str, via: str, receive: Receive, send: Send) -> None:
         meter = Meter(self._metrics, route.api, request_id)
         responder = Responder(send, route, request_id)
-        client = _Client(receive)
+        client = _Client(receive, responder, self.settings.heartbeat_after)
         failure = None
         try:
-            call, responder.new_writer = route.read(await read_body(receive))
+            call, new_writer = route.read(await read_body(receive))
+            call.via = via
+            responder.expect(new_writer)
             with client:
                 await self._relay.run(call, responder, meter)
         except HostlerError as error:
-            failure = error
+            failure = replace(error)  # with no traceback, which would refer back to this frame
         except asyncio.CancelledError:
             failure = (
                 None if client.left else unavailable("shutting_down", "Hostler shut down before the reply was done.")
@@ -52,32 +61,46 @@ async def read_body(receive: Receive) -> bytes:
             raise bad_request("The client left before it had sent its request.")
         parts.append(message["body"])
         size += len(message["body"])
-        if size > MAX_BODY_BYTES:
-            raise HostlerError(413, "request_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+        check_size(size)
         if not message["more_body"]:
             return b"".join(parts)
 
 
+def check_size(body_bytes: int) -> None:
+    if body_bytes > MAX_BODY_BYTES:
+        raise HostlerError(413, "request_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+
+
 class _Client:
-    """Inside its `with` block, a client that hangs up cancels the request, wherever that is waiting."""
+    """Inside its `with` block, a client that hangs up cancels the request, and one that waits gets heartbeats."""
 
     _watcher: asyncio.TimerHandle | asyncio.Task[None]
 
-    def __init__(self, receive: Receive) -> None:
+    def __init__(self, receive: Receive, responder: Responder, heartbeat_after: float) -> None:
         self.left = False
-        self._receive = receive
+        self._receive, self._responder, self._heartbeat_after = receive, responder, heartbeat_after
 
     def __enter__(self) -> None:
         self._watcher = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._begin, asyncio.current_task())
 
     def __exit__(self, *exception: object) -> None:
         self._watcher.cancel()
+        del self._watcher  # it refers back to this
 
     def _begin(self, request: asyncio.Task[object] | None) -> None:
         self._watcher = asyncio.create_task(self._watch(request))
 
     async def _watch(self, request: asyncio.Task[object] | None) -> None:
-        await self._receive()  # after the body, only a disconnect can come
-        self.left = True
+        responder, gap = self._responder, min(self._heartbeat_after, _HEARTBEAT_SECONDS)
+        headers_due = time.monotonic() + self._heartbeat_after if responder.streams else math.inf
+        while not self.left:
+            wait = (responder.sent_at + gap if responder.sent_at else headers_due) - time.monotonic()
+            if wait <= 0:
+                await responder.heartbeat()
+                continue
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(wait, gap) if responder.streams else None):
+                    await self._receive()  # after the body, only a disconnect can come
+                    self.left = True
         if request:
             request.cancel()

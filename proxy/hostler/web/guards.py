@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 import socket
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -10,7 +11,8 @@ from functools import lru_cache
 from starlette.types import Message, Send
 
 from ..config import Settings
-from ..errors import HostlerError
+from ..errors import Culprit, HostlerError
+from ..upstream.client import SELF
 from .responder import Headers
 
 _NO_KEY_NEEDED = ("/", "/health")
@@ -60,6 +62,15 @@ class Guards:
         name = _host_name(place)
         local = place == host.lower() or name in _LOCAL_HOSTS or name.endswith(".localhost")
         return local or scheme in _APP_SCHEMES or any(fnmatchcase(origin.lower(), each) for each in self._origins)
+
+
+def read_via(header: bytes) -> str:
+    """The Hostlers that a request has passed, ready for this one's name to be added."""
+    names = re.findall(r"hostler-[0-9a-f]{16}", header.decode("latin-1"))
+    if SELF in names:
+        message = "The request came back to a Hostler that had passed it on. Break the ring in their `servers`."
+        raise HostlerError(508, "loop_detected", message, Culprit.NOBODY)
+    return "".join(f"1.1 {name}, " for name in names)
 
 
 def _host_name(host: str) -> str:

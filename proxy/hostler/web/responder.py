@@ -1,5 +1,6 @@
 """Sends one reply to a client. Nothing goes out before the first output, so that errors keep their HTTP status."""
 
+import time
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -7,55 +8,70 @@ from urllib.parse import quote
 
 from starlette.types import Send
 
-from ..dialects import Route, Writer
+from ..dialects import Route, StreamingWriter, Writer
 from ..errors import HostlerError
 from ..fleet import Worker
 from ..upstream.chunks import Chunk
 
 Headers = list[tuple[bytes, bytes]]
 
-_MAX_HELD = 2**20
+_MAX_HELD = 1000  # chunks
 
 
 class Responder:
-    new_writer: Callable[[], Writer]
+    _new_writer: Callable[[], Writer]
     _writer: Writer
 
     def __init__(self, send: Send, route: Route, request_id: str) -> None:
-        self.committed = False
+        self.streams = self.committed = False
+        self.sent_at: float | None = None  # of the last bytes; None while the headers are held
         self._send, self._route = send, route
         self._headers = [(b"x-request-id", request_id.encode())]
-        self._held = b""
+        self._held: list[Chunk] = []
+
+    def expect(self, new_writer: Callable[[], Writer]) -> None:
+        self._new_writer, self._writer = new_writer, new_writer()
+        self.streams = isinstance(self._writer, StreamingWriter)
 
     def begin(self, worker: Worker) -> None:
-        self._writer, self._held = self.new_writer(), b""
+        if not self.streams and self._headers[1:]:
+            self._writer = self._new_writer()
+        self._held = []
         self._headers[1:] = _worker_headers(worker.id, worker.variant.format)
 
     async def write(self, chunks: list[Chunk]) -> None:
-        data = self._writer.feed(chunks)
-        if data and not self.committed:
-            self._held += data
+        if self.streams and not self.committed:
+            self._held += chunks
             if not any(chunk.has_output for chunk in chunks) and len(self._held) < _MAX_HELD:
                 return
-            data, self._held = self._held, b""
-            headers = [(b"content-type", self._writer.content_type), (b"cache-control", b"no-cache"), *self._headers]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-            self.committed = True
-        if data:
-            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            chunks, self._held, self.committed = self._held, [], True
+        if data := self._writer.feed(chunks):
+            await self._stream(data)
+
+    async def heartbeat(self) -> None:
+        """A JSON reply is never padded."""
+        if isinstance(self._writer, StreamingWriter):
+            await self._stream(self._writer.heartbeat())
 
     async def finish(self, usage: dict[str, Any] | None) -> None:
-        body = self._held + self._writer.finish(usage)
-        if self.committed:
+        body = (self._writer.feed(self._held) if self._held else b"") + self._writer.finish(usage)
+        if self.sent_at:
             await self._send({"type": "http.response.body", "body": body})
         else:
             await send_whole(self._send, 200, [(b"content-type", self._writer.content_type), *self._headers], body)
 
     async def fail(self, error: HostlerError) -> None:
-        if self.committed:
-            await self._send({"type": "http.response.body", "body": self._route.error_event(error)})
+        if self.sent_at and isinstance(self._writer, StreamingWriter):
+            await self._send({"type": "http.response.body", "body": self._writer.fail(error)})
         else:
             await send_error(self._send, error, self._route.error_body(error), self._headers)
+
+    async def _stream(self, data: bytes) -> None:
+        started, self.sent_at = self.sent_at, time.monotonic()
+        if not started:
+            headers = [(b"content-type", self._writer.content_type), (b"cache-control", b"no-cache"), *self._headers]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
 
 async def send_error(send: Send, error: HostlerError, body: bytes, headers: Headers) -> None:

@@ -20,28 +20,44 @@ from .admin import Admin
 from .app import App
 from .endpoint import Endpoint
 from .guards import Guards
+from .protocol import LimitedProtocol
+from .reload import Reloader
 
 log = logging.getLogger("hostler")
 
+_TICK_SECONDS = 0.1  # uvicorn's
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 async def serve(
-    settings: Settings, budget: Budget, sockets: list[socket.socket], on_ready: Callable[[Catalog], None]
+    settings: Settings,
+    budget: Budget,
+    sockets: list[socket.socket],
+    reloader: Reloader,
+    on_ready: Callable[[Catalog], None],
 ) -> None:
     metrics = Metrics()
-    fleet = Fleet(metrics, budget.bytes, settings.swap_after, settings.max_queue)
+    fleet = Fleet(metrics, settings, budget.bytes)
     metrics.watch(fleet)
     inventory = Inventory(settings, budget, fleet)
-    app = App(Guards(settings), Endpoint(Relay(inventory, fleet), metrics), Admin(inventory, fleet, metrics))
-    server = _Server(app, settings.drain_timeout)
+    endpoint = Endpoint(Relay(inventory, fleet), metrics, settings)
+    app = App(Guards(settings), endpoint, Admin(inventory, fleet, metrics, reloader))
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # it warns of each malformed request
+    server = _Server(app, settings)
+    loop = asyncio.get_running_loop()
     for number in _SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, server.drain)
+        loop.add_signal_handler(number, server.drain)
+    loop.add_signal_handler(signal.SIGHUP, reloader.ask)
+
+    async def adopt(new: Settings) -> None:
+        app.guards, endpoint.settings, server.settings = Guards(new), new, new
+        await inventory.adopt(new, Budget.of(new.memory, budget.machine))
 
     async def open_inventory() -> None:
         """Beside the server, which listens at once. Requests wait for the first catalog."""
         await inventory.start()
         on_ready(inventory.catalog)
+        await reloader.run(adopt)
 
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -55,10 +71,10 @@ async def serve(
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: App, drain_timeout: float) -> None:
+    def __init__(self, app: App, settings: Settings) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=LimitedProtocol,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -70,7 +86,13 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=120,  # longer than clients' own, so that it is never closed under a request
         )
         super().__init__(config)
-        self._drain_timeout = drain_timeout
+        self.settings = settings
+
+    async def on_tick(self, counter: int) -> bool:
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, LimitedProtocol):
+                connection.tick(_TICK_SECONDS, self.settings.client_timeout)
+        return self.should_exit
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -82,9 +104,10 @@ class _Server(uvicorn.Server):
         if self.should_exit:
             self.force_exit = True
             return
-        log.info("stopping; %d request(s) get up to %g s to finish", len(self.server_state.tasks), self._drain_timeout)
+        seconds = self.settings.drain_timeout
+        log.info("stopping; %d request(s) get up to %g s to finish", len(self.server_state.tasks), seconds)
         self.should_exit = True
-        asyncio.get_running_loop().call_later(self._drain_timeout, self.drain)
+        asyncio.get_running_loop().call_later(seconds, self.drain)
 
     async def _wait_tasks_to_complete(self) -> None:
         """uvicorn's own also waits for every connection to close, even after a second signal."""

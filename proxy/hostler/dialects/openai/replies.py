@@ -8,9 +8,8 @@ from msgspec.json import decode, encode
 
 from ...errors import Culprit, HostlerError
 from ...upstream.chunks import Chunk, Members
+from ..dialect import StreamingWriter, Usage, Writer
 from .merge import merge_choice
-
-Usage = dict[str, Any] | None
 
 
 def error_body(error: HostlerError) -> bytes:
@@ -19,14 +18,7 @@ def error_body(error: HostlerError) -> bytes:
     return encode({"error": {"message": message, "type": kind, "param": error.param, "code": error.code}})
 
 
-def error_event(error: HostlerError) -> bytes:
-    """No [DONE] follows it, so that even a client that ignores it sees no normal end."""
-    return b"data: %b\n\n" % error_body(error)
-
-
-class StreamWriter:
-    content_type = b"text/event-stream; charset=utf-8"
-
+class StreamWriter(StreamingWriter):
     def __init__(self, model: str, with_usage: bool) -> None:
         self._model, self._with_usage = model, with_usage
         self._envelope: Members = {}
@@ -51,11 +43,16 @@ class StreamWriter:
         members = {**self._beside_usage, **self._envelope, "choices": [], "usage": usage}
         return b"data: %b\n\ndata: [DONE]\n\n" % encode(members)
 
+    def heartbeat(self) -> bytes:
+        return b": keepalive\n\n"
 
-class WholeWriter:
+    def fail(self, error: HostlerError) -> bytes:
+        """No [DONE] follows it, so that even a client that ignores it sees no normal end."""
+        return b"data: %b\n\n" % error_body(error)
+
+
+class WholeWriter(Writer):
     """Adds the chunks up to the reply that the worker would have given without streaming."""
-
-    content_type = b"application/json"
 
     def __init__(self, model: str, chat: bool) -> None:
         self._model, self._chat = model, chat
@@ -90,10 +87,8 @@ class WholeWriter:
         return {"logprobs": None, **({"message": message} if self._chat else {"text": ""}), **choice, "index": index}
 
 
-class DocumentWriter:
+class DocumentWriter(Writer):
     """For embeddings and rerank, whose reply is one chunk."""
-
-    content_type = b"application/json"
 
     def __init__(self, model: str) -> None:
         self._model = model

@@ -1,6 +1,6 @@
 """Checks a request's known fields, so that every engine refuses the same things. Others pass through undecoded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -12,12 +12,10 @@ from hostler_backends.engines.adapter import Ability, Fields
 
 from ...errors import bad_request
 from ...relay import Call
-from ...upstream.chunks import UNREADABLE, read_members
-from ..dialect import Writer
+from ..body import read_object
+from ..dialect import Parsed
 from .media import check_parts
 from .replies import DocumentWriter, StreamWriter, WholeWriter
-
-Parsed = tuple[Call, Callable[[], Writer]]
 
 _NotEmpty = Meta(min_length=1)
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -136,12 +134,7 @@ def _read(
     body: bytes, decoders: Mapping[str, Decoder[Any]], required: tuple[str, ...]
 ) -> tuple[Fields, Fields, set[Ability]]:
     """The fields to send on, the known ones' values, and what the messages need."""
-    try:
-        if not body.isascii():
-            body.decode()  # an undecoded field would carry bad UTF-8 to the worker
-        fields = read_members(body, infinities=False)
-    except UNREADABLE as error:
-        raise bad_request(f"The body must be a JSON object in UTF-8: {error}.") from None
+    fields = read_object(body)
     known = {}
     for name in fields.keys() & decoders.keys():
         try:
