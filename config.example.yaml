@@ -40,6 +40,8 @@ models:
 #-        kv_bits: 8
 #-        preload: true             # start at launch
 #-        pinned: true              # never unloaded by Hostler's own choice
+#-        stall_timeout: 60s        # a busy worker that shows no progress for this long is hung
+#-        resume: any_variant       # who may finish a reply that breaks here; or same_variant, or never
 #-        args: [--flash-attn, "on"]
 #-      - server: studio            # the same model on another machine, under its name there
 #-        model: Qwen3-8B-MLX-4bit
@@ -49,6 +51,7 @@ models:
 #-  custom:
 #-    command: my-server --host 127.0.0.1 --port ${PORT}
 #-    memory: 4GiB
+#-    continues: true               # it goes on with a trailing assistant message, so its replies can be resumed
 
 # Servers that someone else runs. Their models are also served under their own names.
 #-servers:
