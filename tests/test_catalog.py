@@ -100,8 +100,8 @@ def test_only_variants_that_can_serve_the_request_are_candidates(catalog):
     def engines(name, *needs):
         return [variant.adapter.name for variant in catalog.choose(name).able_to(frozenset(needs))]
 
-    assert engines("qwen", Ability.GENERATE, Ability.TOOLS) == ["mlx-lm"]
-    assert engines("qwen", Ability.GENERATE, Ability.JSON) == ["llama-cpp-python"]
+    assert engines("qwen", Ability.GENERATE, Ability.XTC) == ["mlx-lm"]
+    assert engines("qwen", Ability.GENERATE, Ability.JSON) == ["llama-cpp-python", "mlx-lm"]
     assert engines("mixed", Ability.GENERATE, Ability.IMAGES) == ["server", "server", "command"]
     assert engines("mixed:gguf", Ability.EMBED) == ["llama-server"]
     with pytest.raises(HostlerError, match="mlx on mlx-lm can't see images") as caught:

@@ -10,6 +10,8 @@ import pytest
 from hostler.dialects.body import MAX_DEPTH
 from support.harness import HELLO, events_of, text_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def worker(shared_lab):
@@ -119,6 +121,12 @@ def test_a_large_body_is_not_taken_for_large_headers(hostler):
 def test_a_body_that_is_announced_as_too_large_is_refused_before_it_is_sent(hostler):
     head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 100000000\r\n\r\n"
     assert answer(connect(hostler, head)).startswith(b"HTTP/1.1 413")
+
+
+def test_an_offer_of_http2_is_declined_and_the_request_served(hostler):
+    offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhost"
+    with connect(hostler, request().replace(b"host", offer, 1)) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
 
 
 def test_what_is_not_http_is_told_so(hostler):

@@ -1,5 +1,6 @@
 """One suite, unchanged, against each real engine, through the official SDK."""
 
+import json
 import os
 import signal
 import socket
@@ -8,7 +9,7 @@ import openai
 import pytest
 
 from hostler_backends.engines.engine import SAMPLING
-from support import real
+from support import real, sdks
 from support.harness import events_of, text_of, wait_until
 
 pytestmark = pytest.mark.engines
@@ -26,9 +27,7 @@ TOO_HARD = {"type": "string", "pattern": r"^\d+(?=x)$"}  # llama.cpp's grammars 
 def hostler(request, shared_lab):
     hostler = shared_lab.hostler(models={"m": real.chat_variant(request.param, context=CONTEXT, preload=True)})
     hostler.engine = request.param
-    hostler.sdk = openai.OpenAI(
-        base_url=f"{hostler.url}/v1", api_key="-", max_retries=0, _strict_response_validation=True
-    )
+    hostler.sdk = sdks.for_openai(hostler)
     yield hostler
     hostler.process.terminate()
 
@@ -184,6 +183,48 @@ def test_a_schema_that_the_engine_cannot_follow_is_named_and_harms_nothing(hostl
         assert "schema" in error["message"] or "response_format" in error["message"]
     assert [worker["state"] for worker in hostler.workers()] == ["ready"]
     assert hostler.metric("worker_starts_total") == 1
+
+
+def test_a_json_object_and_a_schema_are_followed(hostler):
+    assert (
+        ask(hostler, response_format={"type": "json_object"}, max_tokens=3).choices[0].message.content.strip()[0] == "{"
+    )
+    schema = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Lyon"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    reply = ask(hostler, response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}})
+    assert json.loads(reply.choices[0].message.content) == {"city": "Lyon"}
+
+
+def test_a_model_whose_template_knows_no_tools_is_shown_them_and_can_be_made_to_call_one(hostler):
+    tools = [{"type": "function", "function": {"name": "clock", "parameters": sdks.TOOLS[1]["function"]["parameters"]}}]
+    reply = ask(
+        hostler,
+        tools=tools,
+        tool_choice={"type": "function", "function": {"name": "clock"}},
+        parallel_tool_calls=False,
+        max_tokens=40,
+    )
+    (call,) = reply.choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("clock", {})
+    assert reply.usage.prompt_tokens > QUESTION_TOKENS + 40
+
+
+def test_the_other_dialects_get_real_text(hostler):
+    system, question = QUESTION[0]["content"], QUESTION[1]["content"]
+    with sdks.for_anthropic(hostler).messages.stream(
+        model="m", system=system, messages=QUESTION[1:], max_tokens=9, extra_body={"temperature": 0}
+    ) as stream:
+        assert "Paris" in stream.get_final_text()
+    reply = hostler.sdk.responses.create(
+        model="m", instructions=system, input=question, temperature=0, max_output_tokens=9
+    )
+    assert ("Paris" in reply.output_text, reply.usage.input_tokens) == (True, QUESTION_TOKENS)
+    lines = sdks.for_ollama(hostler).chat("m", QUESTION, options={"temperature": 0, "num_predict": 9}, stream=True)
+    assert "Paris" in "".join(line.message.content for line in lines)
 
 
 def test_concurrent_requests_are_all_served(hostler, later):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,8 @@ from hostler.upstream.exchange import Exchange, Upstream
 from hostler_backends.engines.llama_server import LlamaServerApi
 from support.harness import HELLO
 from test_upstream import cut
+
+pytestmark = pytest.mark.slow
 
 NAMES = "choices delta content text index finish_reason usage prompt_tokens tool_calls function name arguments id"
 NAMES += " error message code timings logprobs reasoning reasoning_content prompt_tokens_details"

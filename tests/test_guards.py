@@ -89,6 +89,22 @@ def test_keys_reach_no_worker_server_log_status_or_metric(lab):
     assert "sesame" not in (server.folder / "events.jsonl").read_text()
 
 
+@pytest.mark.parametrize(
+    "text", ["servers: {s: {url: x, api_key:sk-sesame}}", "api_keys: *sk-sesame", "api_keys=sk-sesame: 1"]
+)
+def test_a_mistyped_key_is_not_quoted(lab, text):
+    (lab.folder / "config.yaml").write_text(text)
+    said = lab.command("check", "--config", "config.yaml").stderr
+    assert "api_key" in said
+    assert "sesame" not in said
+
+
+def test_a_key_in_a_workers_last_output_is_not_quoted(lab):
+    hostler = lab.hostler(api_keys=["sesame"], models={"m": lab.scripted(fail_at_start="bad --key=sesame").variant()})
+    assert "bad --key=[key]" in hostler.chat().text
+    assert "sesame" not in hostler.log
+
+
 def test_no_route_loads_a_path(lab):
     hostler, file = lab.hostler(), str(files.gguf(lab.folder / "model.gguf"))
     assert hostler.chat(file).status_code == 404

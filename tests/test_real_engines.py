@@ -11,6 +11,7 @@ import pytest
 
 from support import real
 from support.harness import free_port, stop, text_of, wait_until
+from support.sdks import TOOLS
 from test_contract import END_OF_REPLY, QUESTION, QUESTION_TOKENS
 
 pytestmark = pytest.mark.engines
@@ -35,8 +36,10 @@ def test_one_name_serves_both_formats(lab):
         assert hostler.metric("time_to_first_token_seconds_count", model="smol", format=kind) == 4
         assert hostler.metric("output_tokens_per_second_count", model="smol", format=kind) == 4
 
-    refused = hostler.chat("smol:mlx", n=2)
+    refused = hostler.chat("smol:mlx", mirostat=2)
     assert (refused.status_code, refused.json()["error"]["code"]) == (400, "unsupported")
+    able = hostler.chat("smol", messages=QUESTION, max_tokens=1, tools=TOOLS[1:], logprobs=True)
+    assert able.headers["x-hostler-format"] == "mlx"  # though GGUF is preferred
 
 
 @pytest.mark.parametrize("engine", ["llama-server", "llama-cpp-python"])
@@ -60,21 +63,6 @@ def test_rerank(lab):
     documents = ["Cats purr.", "Paris is the capital of France.", "Rust is a language."]
     reply = hostler.http.post("/v1/rerank", json={"model": "r", "query": "French capital", "documents": documents})
     assert (reply.json()["model"], reply.json()["results"][0]["index"]) == ("r", 1)
-
-
-@pytest.mark.parametrize("engine", ["llama-server", "llama-cpp-python"])
-def test_a_json_schema_is_followed(lab, engine):
-    hostler = lab.hostler(models={"m": real.chat_variant(engine, context=256)})
-    schema = {
-        "type": "object",
-        "properties": {"city": {"enum": ["Lyon"]}},
-        "required": ["city"],
-        "additionalProperties": False,
-    }
-    wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
-    assert json.loads(text_of(hostler.chat(messages=QUESTION, response_format=wanted, temperature=0))) == {
-        "city": "Lyon"
-    }
 
 
 def test_several_choices_on_llama_server_have_their_usage_added_up(lab):

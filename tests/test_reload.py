@@ -6,6 +6,8 @@ import pytest
 
 from support.harness import alive, client, config_text, text_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 HOLD = {"gate": "go", "gate_after": 1}
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from support.harness import HELLO, events_of, text_of
+from support.harness import HELLO, events_of, text_of, wait_until
 
 WORDS = [f" w{n}" for n in range(8)]
 WHOLE = "".join(WORDS)
@@ -57,7 +57,7 @@ def test_it_is_one_stream_with_nothing_repeated_or_missing(hostler, worker, by):
     assert hostler.metric("resumes_total") == before + 1
 
 
-@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "n_predict"])
 def test_the_token_limit_covers_both_parts(hostler, name):
     reply = stream(hostler, script=breaks(), **{name: 5})
     assert (text_of(reply), counts(reply)) == ("".join(WORDS[:5]), (7, 5, "length"))
@@ -108,6 +108,17 @@ def test_a_request_that_keeps_killing_workers_is_given_up(lab):
     assert (text_of(reply), len(worker.seen("request"))) == ("".join(WORDS[:6]), 3)
     assert "3 tries" in why_not(reply)
     assert text_of(hostler.chat()) == WHOLE
+
+
+def test_a_neighbour_that_kills_workers_does_not_cost_a_stream_its_reply(lab, later):
+    worker = lab.scripted(words=WORDS)
+    hostler = lab.serving(worker, continues=True)
+    with hostler.stream(script={"gate": "go", "gate_after": 1}) as reply:
+        killer = later(hostler.chat, script={"silence": 0.2, "break_after": 0})
+        wait_until(lambda: len(worker.seen("start")) == 3)
+        worker.open("go")
+        reply.read()
+    assert (text_of(reply), killer.result().status_code) == (WHOLE, 502)
 
 
 CALL = {"tool_calls": [{"index": 0, "id": "a", "function": {"name": "f", "arguments": '{"x'}}]}

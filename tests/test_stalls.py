@@ -8,6 +8,8 @@ import pytest
 
 from support.harness import alive, events_of, text_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 0.4
 WHOLE = "one two three"
 LONG_PROMPT = [{"role": "user", "content": "word " * 200}]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hostler.upstream.client import Client
 from hostler.upstream.connection import Broken
 from hostler.upstream.sse import MAX_EVENT_BYTES, EventParser
-from hostler_backends.workers.markup import Splitter
+from hostler_backends.splitter import Stops
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nhi"
 LINE = st.text(st.characters(exclude_characters="\r\n", codec="utf-8"), max_size=8).map(str.encode)
@@ -49,9 +49,8 @@ def test_an_endless_event_is_refused():
     st.data(),
 )
 def test_text_ends_before_the_first_stop_string_however_tokens_cut_it(text, stops, data):
-    splitter = Splitter({"text": [(stop, "stopped") for stop in stops]}, "text")
-    pieces = [each for piece in cut(text, data.draw) for each in splitter.feed(piece)]
-    out = "".join(piece for part, piece in (*pieces, (splitter.part, splitter.flush())) if part == "text")
+    splitter = Stops(stops)
+    out = "".join(map(splitter.before, cut(text, data.draw))) + splitter.flush()
     assert out == text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
 
 

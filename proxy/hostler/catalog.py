@@ -47,6 +47,9 @@ class Choice:
     variants: Sequence[Variant]
     pinned: bool = False
 
+    def can(self, needs: frozenset[Ability]) -> bool:
+        return any(each.adapter and not each.problem and needs <= each.adapter.abilities for each in self.variants)
+
     def able_to(self, needs: frozenset[Ability]) -> list[Variant]:
         usable = [(variant, variant.adapter) for variant in self.variants if variant.adapter and not variant.problem]
         if able := [variant for variant, adapter in usable if needs <= adapter.abilities]:

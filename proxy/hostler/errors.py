@@ -32,6 +32,12 @@ class HostlerError(Exception):
     param: str | None = None
     retry_after: int | None = None
     worker_status: int | None = None  # what a worker answered, if one got as far as answering
+    sizes: tuple[int, int] | None = None  # of a prompt that is too long, and of the context
+
+    @property
+    def text(self) -> str:
+        """A path in the message may hold bytes that are no text."""
+        return self.message.encode(errors="replace").decode()
 
     def __str__(self) -> str:
         return self.message

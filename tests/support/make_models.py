@@ -172,7 +172,30 @@ def gguf_of(checkpoint, out: Path) -> None:
         chat_gguf(checkpoint(Path(folder)), out, Q.Q8_0)
 
 
+def seeing_parrot(out: Path) -> None:
+    """The parrot beside a projector of random weights. An image changes nothing of what it says, but it is read."""
+    out.mkdir()
+    gguf_of(parrot.checkpoint, out / "parrot-Q8_0.gguf")
+    writer = gguf.GGUFWriter(out / "mmproj-parrot-F32.gguf", "clip")
+    writer.add_string("clip.projector_type", "gemma3")
+    writer.add_bool("clip.has_vision_encoder", True)
+    sizes = {"image_size": 112, "patch_size": 14, "embedding_length": 32, "feed_forward_length": 64, "block_count": 1}
+    for name, size in (sizes | {"projection_dim": parrot.WIDTH, "attention.head_count": 1}).items():
+        writer.add_uint32(f"clip.vision.{name}", size)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    for name in ("image_mean", "image_std"):
+        writer.add_array(f"clip.vision.{name}", [0.5] * 3)
+    shapes = {f"v.blk.0.attn_{each}": (32, 32) for each in ("q", "k", "v", "out")}
+    shapes |= {"v.blk.0.ffn_up": (64, 32), "v.blk.0.ffn_down": (32, 64), "v.blk.0.ln1": (32,), "v.blk.0.ln2": (32,)}
+    shapes |= {"v.patch_embd": (32, 3, 14, 14), "v.position_embd": (64, 32), "v.post_ln": (32,)}
+    shapes |= {"mm.soft_emb_norm": (32,), "mm.input_projection": (32, parrot.WIDTH)}
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", np.random.default_rng(0).normal(0, 0.1, shape).astype("f4"))
+    finish(writer)
+
+
 RECIPES = {
+    "parrot-vision": seeing_parrot,
     "wide-fp32": wide_checkpoint,
     "wide-Q8_0.gguf": lambda out: gguf_of(wide_checkpoint, out),
     "parrot-fp32": parrot.checkpoint,

@@ -33,7 +33,7 @@ _FORKS = {
 }
 _SPECIAL = ["<|im_start|>", END]
 _WORDS = list(dict.fromkeys(word for way in (_SPECIAL, _MAIN, *_FORKS.values()) for word in way if len(word) > 1))
-_SIZE = 320
+WIDTH = 320
 
 TEMPLATE = r"""
 {%- if tools -%}
@@ -80,22 +80,22 @@ def checkpoint(out: Path) -> Path:
     import numpy as np
     from safetensors.numpy import save_file
 
-    table = np.zeros((_SIZE, _SIZE), "f4")  # the logit of each token after each other
+    table = np.zeros((WIDTH, WIDTH), "f4")  # the logit of each token after each other
     table[_id(END)] = 1
     for way in (_MAIN, *_FORKS.values()):
         for step, (last, token) in enumerate(pairwise(way)):
             table[_id(token), _id(last)] = 40 if way is not _MAIN and step == 0 else 50
-    layer = {f"self_attn.{each}_proj": (64, _SIZE) for each in "qkv"} | {"self_attn.o_proj": (_SIZE, 64)}
-    layer |= {"mlp.gate_proj": (32, _SIZE), "mlp.up_proj": (32, _SIZE), "mlp.down_proj": (_SIZE, 32)}
-    layer |= {"input_layernorm": (_SIZE,), "post_attention_layernorm": (_SIZE,)}
+    layer = {f"self_attn.{each}_proj": (64, WIDTH) for each in "qkv"} | {"self_attn.o_proj": (WIDTH, 64)}
+    layer |= {"mlp.gate_proj": (32, WIDTH), "mlp.up_proj": (32, WIDTH), "mlp.down_proj": (WIDTH, 32)}
+    layer |= {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
     size = 256 + len(_WORDS)
     tensors = {f"model.layers.0.{name}.weight": np.zeros(shape, "f4") for name, shape in layer.items()}
-    tensors["model.embed_tokens.weight"] = np.eye(size, _SIZE, dtype="f4")
-    tensors["model.norm.weight"] = np.full(_SIZE, _SIZE**-0.5, "f4")
+    tensors["model.embed_tokens.weight"] = np.eye(size, WIDTH, dtype="f4")
+    tensors["model.norm.weight"] = np.full(WIDTH, WIDTH**-0.5, "f4")
     tensors["lm_head.weight"] = table[:size]
     out.mkdir(exist_ok=True)
     save_file(tensors, out / "model.safetensors")
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": size, "hidden_size": _SIZE}
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": size, "hidden_size": WIDTH}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
     config |= {"intermediate_size": 32, "rms_norm_eps": 1e-9, "rope_theta": 1e4, "max_position_embeddings": 32768}
     config |= {"tie_word_embeddings": False, "eos_token_id": _id(END), "bos_token_id": _id(_SPECIAL[0])}

@@ -34,7 +34,7 @@ def need(engine):
 
 def model(name):
     if not (MODELS / name).exists():
-        if name in (MLX, PARROT_GGUF, PARROT_MLX):
+        if name == MLX or name.startswith("parrot"):
             need("mlx-lm")
         command = [sys.executable, Path(__file__).with_name("make_models.py"), MODELS / name]
         result = subprocess.run(command, capture_output=True, text=True)

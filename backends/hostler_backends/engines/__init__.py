@@ -6,7 +6,8 @@ from ..models.info import Format, ModelError, Task
 from .adapter import Adapter
 from .engine import Engine
 from .llama_cpp_python import LlamaCppPython
-from .llama_server import LlamaServer, LlamaServerApi
+from .llama_server import LlamaServer
+from .llama_server_api import LlamaServerApi
 from .mlx_lm import MlxLm
 
 ENGINES: Mapping[str, type[Engine]] = {engine.name: engine for engine in (MlxLm, LlamaServer, LlamaCppPython)}

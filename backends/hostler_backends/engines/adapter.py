@@ -7,8 +7,18 @@ from enum import Enum, StrEnum, auto
 from functools import cached_property
 from typing import Any, ClassVar
 
+import msgspec
+
 Fields = dict[str, Any]
-"""A request's top-level fields. Token limits, `stop`, `top_k`, `seed`, `n` and a list of prompts are decoded."""
+"""A request's top-level fields. Token limits, `stop`, `top_k`, `seed`, `n` and a list of prompts are decoded.
+
+`loaded_tools` is Hostler's own: further tools that may be called, which the conversation itself describes.
+"""
+
+
+def decoded(fields: Fields, name: str, default: Any = None) -> Any:
+    value = fields.get(name, default)
+    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
 
 
 class Ability(StrEnum):
@@ -23,7 +33,12 @@ class Ability(StrEnum):
     CHOICES = "give several choices"
     LOGPROBS = "report logprobs"
     ECHO = "take `echo` or `suffix`"
-    CONTINUE = "continue an assistant message"
+    JSON_BESIDE_TOOLS = "offer tools beside a response_format"
+    LOGPROBS_BESIDE_TOOLS = "report logprobs beside tools"
+    LLAMA_SAMPLING = "take llama.cpp's own `grammar` and samplers, such as mirostat and DRY"
+    XTC = "sample with XTC"
+    SERVICES = "take `functions`, `best_of`, `dimensions`, `min_tokens`, `web_search_options`, audio or guided decoding"
+    CONTINUE = "continue an assistant message (a command or a server needs `continues: true`)"
     CONTINUE_REASONING = "continue its reasoning"
 
 
@@ -61,6 +76,8 @@ class Adapter:
 
     name: ClassVar[str] = "server"
     usage_per_choice: ClassVar[bool] = False  # a stream reports usage once for each choice, not once in all
+    counts_as_it_goes: ClassVar[bool] = False  # each chunk has its token counts
+    beats_each_step: ClassVar[bool] = False  # a step without text sends a comment
     may_echo: ClassVar[bool] = False  # a continuation may begin with what it continues
 
     model: str  # the name that the worker knows it by
@@ -71,7 +88,9 @@ class Adapter:
         return frozenset(Ability) - (CONTINUING - {Ability.CONTINUE} if self.continues else CONTINUING)
 
     def phrase(self, fields: Fields) -> Fields:
-        return {**fields, "model": self.model}
+        phrased = {**fields, "model": self.model}
+        phrased.pop("loaded_tools", None)
+        return phrased
 
     def cause(self, error: Mapping[str, Any]) -> Cause | None:
         said = f"{error.get('code')} {error.get('type')} {error.get('message')}"

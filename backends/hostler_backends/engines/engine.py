@@ -9,19 +9,17 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import ClassVar
 
-import msgspec
-
 from ..machine import Gpu
 from ..models.info import Format, ModelInfo, Task
 from ..models.memory import Footprint
 from .adapter import CONTINUING, EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Ability, Fields, Probe, Program
+from .phrasing import narrowed_tools, plain_messages, template_variables, without_nulls
+from .tool_template import with_tools
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.0}
 """For whatever neither the request nor the model's makers chose."""
 
 _PROBES = {Task.CHAT: TEXT_PROBE, Task.EMBED: EMBED_PROBE, Task.RERANK: RERANK_PROBE}
-_MESSAGES = msgspec.json.Decoder(list[dict[str, msgspec.Raw]])
-_NULL = msgspec.Raw(b"null")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +27,8 @@ class Engine(Program):
     format: ClassVar[Format]
     tasks: ClassVar[frozenset[Task]]
     chat_abilities: ClassVar[frozenset[Ability]]
+    template_variable: ClassVar[str] = "HOSTLER_CHAT_TEMPLATE"  # in the environment, so that `args` can override it
+    counts_as_it_goes = True
 
     info: ModelInfo
     context: int
@@ -62,23 +62,30 @@ class Engine(Program):
     def abilities(self) -> frozenset[Ability]:
         if self.info.task is not Task.CHAT:
             return frozenset({Ability.EMBED if self.info.task is Task.EMBED else Ability.RERANK})
-        return (self.chat_abilities | CONTINUING | {Ability.GENERATE}) - (
-            set() if self.sees_images else {Ability.IMAGES}
-        )
+        lacking = set() if self.sees_images else {Ability.IMAGES}
+        return (self.chat_abilities | CONTINUING | {Ability.GENERATE}) - lacking
 
     @property
     def probes(self) -> Sequence[Probe]:
         return (_PROBES[self.info.task],)
 
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
-        return {**inherited, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+        template = {self.template_variable: self.taught_template} if self.taught_template else {}
+        return {**inherited, **template, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+
+    @cached_property
+    def taught_template(self) -> str | None:
+        """The model's template with tools added, if it has none and `args` bring no other."""
+        flags = {word.replace("_", "-").partition("=")[0] for word in self.args}
+        return None if flags & {"--chat-template", "--chat-template-file"} else with_tools(self.info.template)
 
     def phrase(self, fields: Fields) -> Fields:
-        fields = _without_nulls(super().phrase(fields))
+        fields = without_nulls({**fields, "model": self.model})
         if self.info.task is not Task.CHAT:
             return fields
-        if isinstance(messages := fields.get("messages"), msgspec.Raw) and b"null" in bytes(messages):
-            fields["messages"] = [{"content": None, **_without_nulls(each)} for each in _MESSAGES.decode(messages)]
+        fields |= plain_messages(fields) | narrowed_tools(fields) | template_variables(fields)
+        if "repetition_penalty" in fields:
+            fields["repeat_penalty"] = fields.pop("repetition_penalty")
         limit = fields.pop("max_completion_tokens", None) or fields.get("max_tokens", self.context)
         fields = {**SAMPLING, **self.info.sampling, **fields, "max_tokens": min(limit, self.context)}
         stop = fields.get("stop", [])
@@ -89,8 +96,16 @@ class Engine(Program):
         return fields
 
 
-def _without_nulls(fields: Fields) -> Fields:
-    return {name: value for name, value in fields.items() if value != _NULL}
+OUR_WORKERS_ABILITIES = frozenset(
+    {
+        Ability.TOOLS,
+        Ability.JSON,
+        Ability.CHOICES,
+        Ability.LOGPROBS,
+        Ability.JSON_BESIDE_TOOLS,
+        Ability.LOGPROBS_BESIDE_TOOLS,
+    }
+)
 
 
 def worker_command(module: str) -> list[str]:

@@ -6,8 +6,7 @@ from importlib.util import find_spec
 
 from ..models.info import Task
 from ..models.memory import MIB, Footprint, kv_cache_bytes
-from .adapter import Ability
-from .engine import pip_install, worker_command
+from .engine import OUR_WORKERS_ABILITIES, pip_install, worker_command
 from .llama_cpp import LlamaCppEngine
 
 _RUNTIME = 110 * MIB
@@ -18,7 +17,8 @@ _CACHE_TYPES = {4: 2, 8: 8}  # ggml's numbers for q4_0 and q8_0
 class LlamaCppPython(LlamaCppEngine):
     name = "llama-cpp-python"
     tasks = frozenset({Task.CHAT, Task.EMBED})
-    chat_abilities = frozenset({Ability.JSON})
+    beats_each_step = True
+    chat_abilities = OUR_WORKERS_ABILITIES
 
     @classmethod
     def installed(cls, env: Mapping[str, str]) -> bool:

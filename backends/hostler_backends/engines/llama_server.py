@@ -5,49 +5,34 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+from ..machine import Gpu
 from ..models.info import Task
 from ..models.memory import MIB, Footprint, kv_cache_bytes
-from .adapter import CONTINUING, Ability, Adapter, Cause, Fields
+from .adapter import CONTINUING, Ability, Fields, decoded
 from .llama_cpp import BATCH, LlamaCppEngine
+from .llama_server_api import LlamaServerApi, in_its_terms
 
-# It answers 500 for all of these, and only the words tell them from a failure of its own.
-_CAUSES = {
-    "Context size has been exceeded": Cause.CROWDED,
-    "is too large to process": Cause.TOO_LONG,
-    "Failed to parse input at pos": Cause.BAD_OUTPUT,
-    "Failed to parse": Cause.BAD_REQUEST,
-    "input is not supported": Cause.BAD_REQUEST,
-    "Jinja Exception": Cause.BAD_REQUEST,
-    "json.exception": Cause.BAD_REQUEST,
-}
 _RUNTIME = 90 * MIB
 _CHECKPOINTS = 3  # of each slot's sliding-window and recurrent layers, which can't be rewound otherwise
-
-
-@dataclass(frozen=True, kw_only=True)
-class LlamaServerApi(Adapter):
-    """How llama-server talks, whoever started it."""
-
-    usage_per_choice = True
-    may_echo = True  # it differs between builds
-
-    def phrase(self, fields: Fields) -> Fields:
-        """Its prefill reports tell a long prompt from a hang, and its running counts keep a resumed reply's usage."""
-        reports = {"return_progress": True, "timings_per_token": True} if fields.get("stream") else {}
-        return {**super().phrase(fields), **reports}
-
-    def cause(self, error: Mapping[str, Any]) -> Cause | None:
-        message = str(error.get("message"))
-        return super().cause(error) or next((cause for words, cause in _CAUSES.items() if words in message), None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaServer(LlamaCppEngine, LlamaServerApi):
     name = "llama-server"
     tasks = frozenset(Task)
-    chat_abilities = frozenset({Ability.IMAGES, Ability.TOOLS, Ability.JSON, Ability.CHOICES, Ability.LOGPROBS})
+    chat_abilities = frozenset(
+        {
+            Ability.IMAGES,
+            Ability.TOOLS,
+            Ability.JSON,
+            Ability.CHOICES,
+            Ability.LOGPROBS,
+            Ability.LLAMA_SAMPLING,
+            Ability.XTC,
+        }
+    )
+    template_variable = "LLAMA_ARG_CHAT_TEMPLATE"
 
     @classmethod
     def installed(cls, env: Mapping[str, str]) -> bool:
@@ -62,7 +47,10 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:
-        return super().abilities - (CONTINUING if "--no-prefill-assistant" in self.args else set())
+        lacking = set(CONTINUING) if "--no-prefill-assistant" in self.args else set()
+        if not self.info.template and not any(word.startswith("--chat-template") for word in self.args):
+            lacking.add(Ability.TOOLS)  # it would drop them
+        return super().abilities - lacking
 
     @property
     def footprint(self) -> Footprint:
@@ -79,6 +67,10 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
         if self.info.task is not Task.CHAT:
             words += ["--embeddings" if self.info.task is Task.EMBED else "--reranking"]
             words += ["--batch-size", self.context, "--ubatch-size", self.context]  # an input can't span batches
+        elif (
+            self.gpu is not Gpu.DISCRETE
+        ):  # it reports, decodes and cancels between batches. More helps only several GPUs
+            words += ["--batch-size", BATCH]
         if self.info.projector:
             words += ["--mmproj", self.info.projector]
         if self.kv_bits in (4, 8):
@@ -87,6 +79,16 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
 
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
         # Settings meant for a llama-server run by hand would make this one ask for a key, or load another model.
-        return {
+        kept = {
             name: value for name, value in inherited.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_KEY"))
         }
+        return super().environment(kept, address)
+
+    def phrase(self, fields: Fields) -> Fields:
+        fields = in_its_terms(super().phrase(fields))
+        if self.taught_template and decoded(fields, "tool_choice") == "required":
+            # It lets any text come before a required call, and a model not trained on tools goes on for ever.
+            messages = decoded(fields, "messages")
+            if decoded(messages[-1], "role") != "assistant":
+                fields["messages"] = [*messages, {"role": "assistant", "content": "<tool_call>\n"}]
+        return fields

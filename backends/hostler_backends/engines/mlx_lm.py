@@ -9,7 +9,7 @@ from ..machine import Gpu
 from ..models.info import Format, Task
 from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
 from .adapter import Ability
-from .engine import Engine, pip_install, worker_command
+from .engine import OUR_WORKERS_ABILITIES, Engine, pip_install, worker_command
 
 _RUNTIME = 170 * MIB
 _BUFFER_CACHE = 64 * MIB  # freed buffers that MLX may keep; by default it keeps them all
@@ -20,7 +20,8 @@ class MlxLm(Engine):
     name = "mlx-lm"
     format = Format.MLX
     tasks = frozenset({Task.CHAT})
-    chat_abilities = frozenset({Ability.IMAGES, Ability.TOOLS})
+    beats_each_step = True
+    chat_abilities = OUR_WORKERS_ABILITIES | {Ability.IMAGES, Ability.XTC}
 
     @classmethod
     def installed(cls, env: Mapping[str, str]) -> bool:
@@ -31,6 +32,12 @@ class MlxLm(Engine):
         return pip_install(
             "mlx-lm>=0.32.2,<0.33", "mlx>=0.32.2" if sys.platform == "darwin" else "mlx[cpu]>=0.32.2", "llguidance"
         )
+
+    @property
+    def sees_images(self) -> bool:
+        return super().sees_images and self.info.architecture.startswith(
+            "muse"
+        )  # it reads other models' text part only
 
     @property
     def slots(self) -> int:

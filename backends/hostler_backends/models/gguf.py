@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from .gguf_header import Header, Skipped, Tensor, read_header
-from .info import MAX_LAYERS, Format, Layer, ModelError, ModelInfo, Shape, Share, Task, count, sampling_values
+from .info import MAX_LAYERS, Format, Layer, ModelError, ModelInfo, Shape, Share, Task, count, sampling_values, text
 from .names import SHARD, flat_repo, is_projector, quantization_in, short_name
 
 _FILE_TYPES = {
@@ -44,7 +44,8 @@ def describe_gguf(path: Path) -> ModelInfo:
         shape=_shape(keys, tensors),
         tensors=dict(shares),
         sampling=sampling_values({**recommended, "temperature": header.metadata.get("general.sampling.temp")}),
-        finetune=finetune if isinstance(finetune := header.metadata.get("general.finetune"), str) else "",
+        finetune=text(header.metadata.get("general.finetune")),
+        template=text(header.metadata.get("tokenizer.chat_template")),
     )
 
 

@@ -35,6 +35,7 @@ _MAX_KEYS = 2048
 _MAX_TENSORS = 65_536
 _MAX_STRINGS = 4_000_000
 _MAX_KEPT_TEXT = 1024
+_MAX_KEPT_TEMPLATE = 100_000
 _WINDOW = 256 * 1024
 _EDGE = 256
 
@@ -92,7 +93,7 @@ class _Reader:
         if version not in (2, 3):
             raise _Damaged(f"has GGUF version {version}", "Use a little-endian file of version 2 or 3.")
         tensors, keys = self._count("tensors", _MAX_TENSORS), self._count("metadata keys", _MAX_KEYS)
-        metadata = {self._name(): self._value(*self._unpack("I")) for _ in range(keys)}
+        metadata = dict(self._entry() for _ in range(keys))
         entries = [self._tensor_entry() for _ in range(tensors)]
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment <= 0:
@@ -124,10 +125,14 @@ class _Reader:
         *dimensions, kind, offset = self._unpack(f"{rank}QIQ")
         return offset, name, kind, math.prod(dimensions)
 
-    def _value(self, kind: int) -> object:
+    def _entry(self) -> tuple[str, object]:
+        name, (kind,) = self._name(), self._unpack("I")
+        return name, self._value(kind, _MAX_KEPT_TEMPLATE if name == "tokenizer.chat_template" else _MAX_KEPT_TEXT)
+
+    def _value(self, kind: int, longest_text: int) -> object:
         if kind == _STRING:
             length = self._count("bytes in one text", self._size)
-            if length <= _MAX_KEPT_TEXT:
+            if length <= longest_text:
                 return self._take(length).decode(errors="replace")
             self._skip(length)
             return Skipped(length)

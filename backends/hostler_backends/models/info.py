@@ -1,5 +1,6 @@
 """What a model's header says about it."""
 
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -77,9 +78,14 @@ class ModelInfo:
     tensors: Mapping[str, Share]
     sampling: Mapping[str, float] = field(default_factory=dict)  # its makers' recommended values
     finetune: str = ""  # what a GGUF header says sets it apart from its base
+    template: str = field(default="", repr=False)  # for chats
     vision: bool = False
     projector: Path | None = None
     projector_bytes: int = 0
+
+    @property
+    def thinks(self) -> bool:
+        return any(word in self.template for word in ("</think>", "enable_thinking", "reasoning_effort"))
 
     @property
     def parameters(self) -> int:
@@ -95,6 +101,11 @@ class ModelInfo:
 
 
 MAX_LAYERS = 4096
+
+
+def text(value: object) -> str:
+    """Many models have the same template, so it is kept once."""
+    return sys.intern(value) if isinstance(value, str) else ""
 
 
 def count(value: object, default: int = 0) -> int:

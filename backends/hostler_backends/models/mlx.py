@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from .info import MAX_LAYERS, Format, Layer, ModelError, ModelInfo, Shape, Share, Task, count, sampling_values
+from .info import MAX_LAYERS, Format, Layer, ModelError, ModelInfo, Shape, Share, Task, count, sampling_values, text
 from .safetensors import Tensor, read_json, read_tensors
 
 Config = Mapping[str, object]
@@ -44,8 +45,19 @@ def describe_mlx(folder: Path) -> ModelInfo:
         shape=_shape(config, 32 if dtype == "F32" else 16),
         tensors=shares,
         sampling=sampling_values(recommended),
+        template=_template(folder),
         vision="vision_config" in outer,
     )
+
+
+def _template(folder: Path) -> str:
+    file = folder / "chat_template.jinja"
+    if file.is_file():
+        with file.open(encoding="utf-8", errors="replace") as opened:
+            return text(opened.read(2**20))
+    with suppress(ModelError):  # the engine says more exactly what is wrong with a tokenizer
+        return text(read_json(folder / "tokenizer_config.json").get("chat_template"))
+    return ""
 
 
 def _section(config: Config, key: str) -> Config:

@@ -49,6 +49,10 @@ def calls_tools(body: Body) -> bool:
     return bool(body.get("tools")) and body.get("tool_choice") != "none"
 
 
+def callable_tools(body: Body) -> list[Body]:
+    return [*body.get("tools", ()), *body.get("loaded_tools", ())]
+
+
 def _message(given: Body) -> Body:
     message = {**given, "role": "system" if given["role"] == "developer" else given["role"]}
     parts = given.get("content") or ""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy
 
-from .chat import calls_tools
+from .chat import callable_tools, calls_tools
 from .markup import REASONING, Opening, parse_json_call
 from .model import Body, Model, Refusal, unsupported
 
@@ -24,14 +24,14 @@ def constrain(model: Model, body: Body, opening: Opening) -> "Constraint | None"
         raise unsupported("This engine can't hold this model's format to that `response_format` or `tool_choice`.")
     call = model.tokens(markup.call[0]) if markup.call and calls_tools(body) else []
     if must_call:
-        grammar = _calls(body["tools"]) if markup.parse_call is parse_json_call else None
+        grammar = _calls(callable_tools(body)) if markup.parse_call is parse_json_call else None
         return Constraint(model, opening, grammar, forced=call)
     schema = (wanted.get("json_schema") or wanted).get("schema") or {"type": "object"}
     return Constraint(model, opening, f"start: SPACE? value\nvalue: {_json(schema)}\n{_SPACE}", escapes=call[:1])
 
 
 class Constraint:
-    """First come the `forced` tokens, then the grammar. One of the `escapes`, as the first token, lifts it."""
+    """First come the `forced` tokens, then the grammar. A reply that begins with one of the `escapes` is free."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Constraint:
         forced: Sequence[int] = (),
         escapes: Sequence[int] = (),
     ) -> None:
-        self._size = model.guide.vocab_size
+        self._guide, self._size = model.guide, model.guide.vocab_size
         self._matcher: Any = grammar and _matcher(model, grammar)
         self._forced, self._escapes = list(forced), list(escapes)
         start, end = (model.tokens(marker) for marker in model.markup.think) if model.markup.think else ([], [])
@@ -75,7 +75,8 @@ class Constraint:
             self._forced.pop(0)
         elif self._matcher:
             self._matcher.consume_token(token)
-        self._think_start, self._escapes = [], []
+        if self._guide.decode_bytes([token]).strip():
+            self._think_start, self._escapes = [], []
 
     def check(self) -> None:
         """llguidance ends a reply whose grammar has become too costly, and that must not look like a whole one."""
@@ -105,7 +106,7 @@ def _calls(tools: list[Body]) -> str:
     heads = (json.dumps(f'{{"name": {json.dumps(each["name"])}, "arguments": ') for each in functions)
     ways = " | ".join(f"{head} arguments{number}" for number, head in enumerate(heads))
     rules = (f"arguments{n}: {_json(each.get('parameters') or {'type': 'object'})}" for n, each in enumerate(functions))
-    return "\n".join((f'start: SPACE? ({ways}) "}}"', *rules, _SPACE))
+    return "\n".join((f'start: SPACE? ({ways}) "}}" SPACE?', *rules, _SPACE))
 
 
 def _json(schema: Body) -> str:

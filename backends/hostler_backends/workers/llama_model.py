@@ -4,6 +4,7 @@ Its own completion calls report no usage in a stream and can't be stopped during
 """
 
 import codecs
+import ctypes
 import secrets
 from collections.abc import Generator
 from functools import cached_property
@@ -38,6 +39,7 @@ class LlamaModel:
         self._llama = llama = Llama(**options)
         self._context: int = options["n_ctx"]  # llama.cpp rounds its own up
         self._vocabulary = llama._model.vocab
+        self._buffer = ctypes.create_string_buffer(1024)
         ends = (llama.token_eos(), llama.token_bos())
         eos, bos = (llama._model.token_get_text(token) if token >= 0 else "" for token in ends)
         template = chat_template or llama.metadata.get("tokenizer.chat_template", CHATML)
@@ -118,11 +120,11 @@ class LlamaModel:
         return bool(llama_cpp.llama_vocab_is_eog(self._vocabulary, token))
 
     def _piece(self, token: int) -> bytes:
-        """Control tokens have no text, unless they are markers."""
-        if piece := self._llama.detokenize([token]):
-            return bytes(piece)
-        piece = self._llama.detokenize([token], special=True)
-        return bytes(piece) if piece.decode(errors="replace") in (*_THINK, *_CALL) else b""
+        """Control tokens have no text, unless they are markers. `Llama.detokenize` loses tokens of over 32 bytes."""
+        length = llama_cpp.llama_token_to_piece(self._vocabulary, token, self._buffer, len(self._buffer), 0, True)
+        piece = self._buffer.raw[: max(length, 0)]
+        is_control = llama_cpp.llama_vocab_is_control(self._vocabulary, token)
+        return b"" if is_control and piece.decode(errors="replace") not in (*_THINK, *_CALL) else piece
 
 
 class _Scores:

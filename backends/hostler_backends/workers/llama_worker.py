@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import sys
 from contextlib import suppress
 from threading import Lock
@@ -18,6 +19,7 @@ def _options(words: list[str]) -> dict[str, Any]:
     if len(words) % 2:
         sys.exit("llama-cpp-python's `args` come in pairs, such as [--n_threads, 8].")
     options: dict[str, Any] = {"n_gpu_layers": -1, "flash_attn": True, "verbose": False}
+    options["chat_template"] = os.environ.get("HOSTLER_CHAT_TEMPLATE")
     for flag, value in zip(words[::2], words[1::2], strict=True):
         name = flag.removeprefix("--").replace("-", "_")
         if name not in known:

@@ -1,14 +1,13 @@
-"""The markers with which a model sets its reasoning and its tool calls apart, and a splitter for any markers."""
+"""The markers with which a model sets its reasoning and its tool calls apart."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-NORMAL, REASONING, TOOL = "normal", "reasoning", "tool"  # the parts of a reply, under mlx-lm's names
+from ..splitter import Edges
 
-Edges = Mapping[str, Sequence[tuple[str, str]]]
-"""For each part, the markers that end it, and the part that follows each."""
+NORMAL, REASONING, TOOL = "normal", "reasoning", "tool"  # the parts of a reply, under mlx-lm's names
 
 
 def parse_json_call(text: str, tools: Any) -> Any:
@@ -43,30 +42,3 @@ class Opening:
     part: str = NORMAL
     may_think: bool = False
     begun: bool = False  # it stops in the middle of that part
-
-
-class Splitter:
-    def __init__(self, edges: Edges, part: str) -> None:
-        self.part = part
-        self.held = ""  # what may be the start of a marker
-        self._edges = edges
-
-    def feed(self, text: str) -> list[tuple[str, str]]:
-        """The text that is now certain, by part. Every piece but the last was ended by a marker."""
-        pieces, text = [], self.held + text
-        while True:
-            ways = [(marker, part) for marker, part in self._edges.get(self.part, ()) if marker]
-            found = [(at, -len(marker), part) for marker, part in ways if (at := text.find(marker)) >= 0]
-            if not found:
-                break
-            at, length, part = min(found)
-            pieces.append((self.part, text[:at]))
-            self.part, text = part, text[at - length :]
-        starts = (at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker, _ in ways))
-        certain = next(starts, len(text))
-        self.held = text[certain:]
-        return [*pieces, (self.part, text[:certain])]
-
-    def flush(self) -> str:
-        held, self.held = self.held, ""
-        return held

@@ -66,6 +66,9 @@ class MlxModel:
     def generate(self, job: Job) -> Generation:
         body, tokenizer, ended = job.body, self._tokenizer, False
         chat = Chat(body, self.markup) if "messages" in body else None
+        pictured = chat and not all(isinstance(message["content"], str) for message in chat.messages)
+        if pictured and self._generator.model_provider.processor is None:
+            raise unsupported("mlx-lm takes only text for this model.")
         generation = Generation(0, Opening())
         constraint: Constraint | None = None
         if job.alternatives is not None or "response_format" in body or body.get("tool_choice") == "required":

@@ -1,6 +1,7 @@
 """The worker over mlx-lm. It takes `--socket` and its limits, then any of `mlx_lm.server`'s own arguments."""
 
 import argparse
+import os
 import sys
 from functools import partial
 from threading import Thread
@@ -31,6 +32,8 @@ def main() -> None:
     for limit in ("--context", "--buffer-cache", "--kept-bytes"):
         parser.add_argument(limit, type=int, required=True)
     options, sys.argv[1:] = parser.parse_known_args()
+    if template := os.environ.get("HOSTLER_CHAT_TEMPLATE"):
+        sys.argv.insert(1, f"--chat-template={template}")
     server.run = partial(serve, options)  # its main() parses its arguments and then calls this
     server.main()
 

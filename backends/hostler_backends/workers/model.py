@@ -23,7 +23,9 @@ def unsupported(message: str) -> Refusal:
 
 
 def too_long(tokens: int, context: int) -> Refusal:
-    return Refusal(f"The prompt has {tokens} tokens, and the context holds {context}.", "context_length_exceeded")
+    return Refusal(
+        f"The prompt has {tokens} tokens, and the context holds {context} tokens.", "context_length_exceeded"
+    )
 
 
 @dataclass

@@ -4,11 +4,10 @@ import json
 import uuid
 from typing import Any
 
-from .chat import calls_tools
-from .markup import NORMAL, REASONING, TOOL, Opening, Splitter
+from ..splitter import Splitter, Stops
+from .chat import callable_tools, calls_tools
+from .markup import NORMAL, REASONING, TOOL, Opening
 from .model import Body, Job, Model, Step
-
-_STOPPED = "stopped"
 
 
 class Reply:
@@ -17,7 +16,7 @@ class Reply:
         self.tokens = 0
         self._model, self._body, self._chat = model, job.body, "messages" in job.body
         self._with_logprobs = job.alternatives is not None
-        self._stops = Splitter({NORMAL: [(stop, _STOPPED) for stop in job.body.get("stop", ())]}, NORMAL)
+        self._stops = Stops(job.body.get("stop", ()))
         self._parts = Splitter(model.markup.edges(calls_tools(job.body)) if self._chat else {}, opening.part)
         self._trims = self._chat and not opening.begun  # the white space after a marker belongs to the marker
         self._call, self._calls = "", 0
@@ -30,8 +29,8 @@ class Reply:
         if self._with_logprobs and step.finish_reason != "stop":
             likeliest = [self._logprob(*each) for each in sorted(step.likeliest, key=lambda each: -each[1])]
             self._logprobs.append({**self._logprob(step.token, step.logprob), "top_logprobs": likeliest})
-        text = self._stops.feed(step.text)[0][1]
-        if self._stops.part == _STOPPED:
+        text = self._stops.before(step.text)
+        if self._stops.met:
             self.finish_reason = "stop"
         elif step.finish_reason:
             self.finish_reason, text = step.finish_reason, text + self._stops.flush()
@@ -58,7 +57,7 @@ class Reply:
         if not text.strip():
             return None
         try:
-            parsed = self._model.markup.parse_call(text, self._body.get("tools"))
+            parsed = self._model.markup.parse_call(text, callable_tools(self._body))
             calls = [_tool_call(call) for call in (parsed if isinstance(parsed, list) else [parsed])]
         except Exception:  # each parser has its own. The client still gets what the model wrote
             return self._add(NORMAL, text)

@@ -99,6 +99,8 @@ class Value:
         for key_node, node in self.node.value:
             line = key_node.start_mark.line + 1
             name = replace(self, node=key_node, line=line).literal()
+            if glued := re.match(r"api_keys?\W", name):  # the rest is a secret
+                replace(self, line=line).fail(f"`{glued[0][:-1]}` needs a colon and a space before its value.")
             value = Value(node, self.file, line, f"{self.key}.{name}" if self.key else name)
             if key_node.tag.endswith(":merge"):
                 for parent in value.items():
@@ -154,4 +156,5 @@ def _syntax_error(file: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     else:
         fix = "Check the indentation, and put quotes around a value that holds `: `."
     key = re.match(r"[\s-]*([\w.-]+):", line)
-    return f"{file}:{number + 1}: {f'{key[1]}: ' if key else ''}not valid YAML: {error.problem}. {fix}"
+    problem = re.sub(r" '[^']{4,}'", "", str(error.problem)) if "alias" in str(error.problem) else error.problem
+    return f"{file}:{number + 1}: {f'{key[1]}: ' if key else ''}not valid YAML: {problem}. {fix}"

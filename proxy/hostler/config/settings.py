@@ -1,5 +1,6 @@
 """The settings. A field annotated with a reader is a config key."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -90,6 +91,11 @@ class Settings:
     file: Path | None = None
     listen_place: str = "listen"  # the file, line and key, for messages
     notices: tuple[str, ...] = ()
+
+    def redact(self, text: str) -> str:
+        for key in sorted(self.keys, key=len, reverse=True):
+            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(key)}(?![A-Za-z0-9])", "[key]", text)
+        return text
 
     @property
     def keys(self) -> frozenset[str]:

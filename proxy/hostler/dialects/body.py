@@ -1,12 +1,17 @@
 """Reads a request's body as a JSON object, within the limit on nesting."""
 
 from itertools import accumulate
+from typing import TypeVar
+
+import msgspec
 
 from ..errors import bad_request
 from ..upstream.chunks import UNREADABLE, Members, read_members
 
 MAX_DEPTH = 256  # engines parse, copy and render JSON by recursion
 
+_Shape = TypeVar("_Shape")
+_NULL = msgspec.Raw(b"null")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
@@ -28,3 +33,12 @@ def _too_deep(body: bytes) -> bool:
     structure = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
     outside_strings = b"".join(structure.replace(b'""', b"").split(b'"')[::2])
     return max(accumulate(memoryview(outside_strings).cast("b")), default=0) > MAX_DEPTH
+
+
+def read_as(body: bytes, kind: type[_Shape]) -> _Shape:
+    """A null at the top level means "not set", and unknown fields are ignored."""
+    members = {name: value for name, value in read_object(body).items() if value != _NULL}
+    try:
+        return msgspec.json.decode(msgspec.json.encode(members), type=kind)
+    except UNREADABLE as error:
+        raise bad_request(f"The request is not valid: {str(error).replace('`$.', '`')}.") from None

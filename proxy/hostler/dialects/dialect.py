@@ -17,6 +17,9 @@ class Writer(ABC):
 
     content_type = b"application/json"
 
+    def begin(self) -> None:  # noqa: B027 - few need it
+        """The request has a worker."""
+
     @abstractmethod
     def feed(self, chunks: list[Chunk]) -> bytes: ...
 

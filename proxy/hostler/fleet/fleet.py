@@ -91,14 +91,19 @@ class Fleet:
             self._drain(worker)
         self._replan()
 
-    async def load(self, variants: Sequence[Variant]) -> Worker:
+    def running(self, variants: Sequence[Variant]) -> list[Worker]:
+        """The processes of these variants that take requests."""
+        pools = (self._pools[variant] for variant in variants if variant in self._pools)
+        return [worker for pool in pools for worker in pool.workers if worker.state is State.READY and worker.pid]
+
+    async def load(self, variants: Sequence[Variant], keep_alive: float | None = None) -> Worker:
         """Waits its turn like a request, unless one of the variants is running."""
-        running = (w for w in self.workers.values() if w.variant in variants and w.state is State.READY and w.pid)
-        worker = next(running, None)
+        worker = next(iter(self.running(variants)), None)
         if worker is None:
             worker = await self.acquire(Ticket(time.monotonic(), variants))
             self.release(worker, None)
-        worker.last_used = time.monotonic()
+        worker.last_used, worker.keep_alive = time.monotonic(), keep_alive
+        self._replan()
         return worker
 
     async def unload(self, variants: Sequence[Variant]) -> list[Worker]:
@@ -225,6 +230,7 @@ class Fleet:
         if worker.ready_at is None:  # only now is its output sure to hold no prompt
             lines = "".join(f"\n{line}" for line in output.last(12))
             message = f"{worker.id} can't start: it {fault}.{' Its last output:' if lines else ''}{lines}"
+            message = self._settings.redact(message)
             pool.start_error = unavailable("worker_start_failed", message, math.ceil(pool.start_at - now))
             log.error("%s", message)
         else:
@@ -239,6 +245,7 @@ class Fleet:
                 case Grant(waiter, worker):
                     worker.in_flight += 1
                     worker.exclusive, worker.last_used = waiter.ticket.alone, now
+                    worker.keep_alive = waiter.ticket.keep_alive
                     self._watchdogs[worker].watch()
                     self._queue.grant(waiter, worker)
                 case Reject(waiter, error):

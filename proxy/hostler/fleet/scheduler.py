@@ -83,7 +83,7 @@ class _Planner:
             if self._load(worker):
                 continue
             may_idle_out = worker.state in (State.READY, State.FAILING) and not settings.pinned
-            if worker.state is State.DRAINING or (may_idle_out and self._due(worker.last_used + settings.idle_unload)):
+            if worker.state is State.DRAINING or (may_idle_out and self._due(worker.idle_until)):
                 self.actions.append(Stop(worker))
         # Only a pinned variant's first worker may push others out when no request waits for it.
         since = pool.yielded_at if settings.pinned else math.inf

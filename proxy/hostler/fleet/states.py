@@ -63,6 +63,7 @@ class Worker:
     ready_at: float | None = None
     in_flight: int = 0
     exclusive: bool = False  # its one request needs it to itself
+    keep_alive: float | None = None  # its last request's wish, in the place of `idle_unload`
     strikes: int = 0  # failed requests in a row
     trial_at: float = 0
     faulty: bool = False  # it is being stopped for a fault, which counts as a crash
@@ -70,6 +71,10 @@ class Worker:
     @property
     def variant(self) -> Variant:
         return self.pool.variant
+
+    @property
+    def idle_until(self) -> float:
+        return self.last_used + (self.variant.settings.idle_unload if self.keep_alive is None else self.keep_alive)
 
     def become(self, state: State) -> None:
         if state is not self.state and state not in TRANSITIONS[self.state]:
@@ -85,6 +90,7 @@ class Ticket:
     variants: Sequence[Variant] = ()
     tried: set[Worker] = field(default_factory=set)
     alone: bool = False
+    keep_alive: float | None = None
 
 
 @dataclass(eq=False)

@@ -8,7 +8,9 @@ from hostler_backends.family import cpu_seconds
 from . import health
 from .states import Worker
 
-_LEAST_WORK = 0.015  # CPU seconds. A process that waits for a GPU uses little, and Linux counts in hundredths
+# A process that waits for a GPU uses little CPU, but an idle one uses less: about 0.02% of a core.
+_LEAST_SHARE = 0.001
+_LEAST_SECONDS = 0.015  # Linux counts in hundredths
 
 
 class Watchdog:
@@ -56,7 +58,7 @@ class Watchdog:
                 return False
             return await health.answers(worker.upstream, min(worker.variant.settings.probe_timeout, patience))
         cpu = await asyncio.to_thread(cpu_seconds, worker.pid)
-        if abs(cpu - self._cpu) < _LEAST_WORK:
+        if abs(cpu - self._cpu) < max(patience * _LEAST_SHARE, _LEAST_SECONDS):
             return False
         self._cpu = cpu
         return True

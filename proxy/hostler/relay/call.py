@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from hostler_backends.engines.adapter import Ability, Fields
 
+COUNT, LOAD = "count", "load"  # in the place of a route: only count the prompt's tokens; only load or unload the model
+
 
 @dataclass(slots=True)
 class Call:
@@ -11,4 +13,7 @@ class Call:
     model: str  # as the client wrote it
     fields: Fields
     needs: frozenset[Ability]
+    plainer: "Call | None" = None  # what to ask if no variant has all that this needs
+    names_stop: bool = False  # the client must learn which stop string was met
+    keep_alive: float | None = None  # seconds that the worker is to stay afterwards, in the place of `idle_unload`
     via: str = ""  # the Hostlers that it has come through

@@ -5,14 +5,16 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from ..catalog import Choice
-from ..errors import HostlerError, Retry, worker_failed
+from ..errors import Culprit, HostlerError, Retry, worker_failed
 from ..fleet import Fleet, Ticket, Worker
 from ..inventory import Inventory
 from ..upstream.chunks import UNREADABLE, Chunk
 from ..upstream.exchange import Exchange
 from ..variants import Variant
-from .call import Call
+from .call import COUNT, LOAD, Call
+from .count import count_tokens
 from .meter import Meter
+from .stops import StopWatch
 from .transcript import Transcript
 
 TRIES = 3
@@ -37,6 +39,27 @@ class Relay:
         self._inventory, self._fleet = inventory, fleet
 
     async def run(self, call: Call, sink: Sink, meter: Meter) -> None:
+        if call.plainer or call.route in (COUNT, LOAD):
+            choice = await self._inventory.choose(call.model)
+            meter.model = choice.model.name
+            if call.plainer and not choice.can(call.needs):
+                call = replace(call.plainer, via=call.via)
+            if call.route == COUNT:
+                return await sink.finish(
+                    {"prompt_tokens": await count_tokens(call, self._fleet.running(choice.variants))}
+                )
+            if call.route == LOAD:
+                await self._load(call, choice)
+                return await sink.finish(None)
+        return await self._generate(call, sink, meter)
+
+    async def _load(self, call: Call, choice: Choice) -> None:
+        if call.keep_alive == 0:
+            await self._fleet.unload(choice.variants)
+        else:
+            await self._fleet.load(choice.able_to(call.needs), call.keep_alive)
+
+    async def _generate(self, call: Call, sink: Sink, meter: Meter) -> None:
         course = _Course(call, sink, meter)
         while True:
             choice = await self._inventory.choose(call.model)
@@ -63,7 +86,7 @@ class _Course:
     _transcript: Transcript
 
     def __init__(self, call: Call, sink: Sink, meter: Meter) -> None:
-        self.ticket = Ticket(meter.arrived)
+        self.ticket = Ticket(meter.arrived, keep_alive=call.keep_alive)
         self._call, self._sink, self._meter = call, sink, meter
         self._refusals: list[tuple[Variant, Retry]] = []
         self._failure: HostlerError | None = None
@@ -95,8 +118,12 @@ class _Course:
         else:
             sink.begin(worker)
             self._transcript = Transcript(call, worker.variant)
-        with Exchange(worker.upstream, call.route, fields, meter.request_id, call.via) as exchange:
-            while chunks := await exchange.read():
+        stops = StopWatch(fields, worker.upstream.adapter) if call.names_stop else None
+        with Exchange(
+            worker.upstream, call.route, stops.fields if stops else fields, meter.request_id, call.via
+        ) as exchange:
+            while not (stops and stops.ended) and (chunks := await exchange.read()):
+                chunks = stops(chunks) if stops else chunks
                 chunks = splice(chunks) if splice else chunks
                 meter.observe(chunks)
                 if sink.streams:
@@ -107,7 +134,7 @@ class _Course:
         if error.retry is Retry.AFRESH:
             return
         if worker is None and error.retry and self._broke_off & self.ticket.tried:
-            self.ticket.tried -= self._broke_off
+            self.ticket.tried -= self._broke_off  # nobody else is left
             return
         self._tries += 1
         if worker or self._failure is None:  # why a worker failed says more than that none is left
@@ -121,10 +148,16 @@ class _Course:
         if error.retry is Retry.ALONE:
             self.ticket.alone = True
         elif worker:
-            self._refusals.append((worker.variant, error.retry))
-            self.ticket.tried.add(worker)
-            if error.worker_status == 200:
-                self._broke_off.add(worker)
+            self._avoid(worker, error, error.retry)
+
+    def _avoid(self, worker: Worker, error: HostlerError, retry: Retry) -> None:
+        self._refusals.append((worker.variant, retry))
+        self.ticket.tried.add(worker)
+        if error.worker_status == 200:
+            self._broke_off.add(worker)
+        # Either it kills workers or a neighbour does. Alone on its last try, it neither harms nor is harmed.
+        if self._tries == TRIES - 1 and worker.pool.managed and error.culprit is Culprit.WORKER:
+            self.ticket.alone = True
 
     def _unresumed(self, reason: str) -> HostlerError:
         assert self._failure is not None

@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 from msgspec import Raw
 
-from hostler_backends.engines.adapter import Ability, Fields
+from hostler_backends.engines.adapter import Ability, Fields, decoded
 
-from ..upstream.chunks import Chunk, Members, read_chunk, read_timings, token_count, usage_of
+from ..upstream.chunks import Chunk, Members, choices_of, read_timings, token_count, usage_of, with_choices
 from ..variants import Variant
 from .call import Call
 
 _CONSTRAINTS = ("grammar", "json_schema", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
 _LIMITS = ("max_completion_tokens", "max_tokens")
-_TEXTS = ("reasoning_content", "reasoning", "content")
+_TEXTS = ("reasoning_content", "content")
 
 
 class Transcript:
@@ -38,8 +37,8 @@ class Transcript:
                 delta = choice.delta
                 if text := choice.text or (delta and delta.content):
                     self._content.append(text)
-                if delta and (thought := delta.reasoning_content or delta.reasoning):
-                    self._reasoning.append(thought)
+                if delta and delta.reasoning_content:
+                    self._reasoning.append(delta.reasoning_content)
                 if delta and (delta.tool_calls or delta.function_call or delta.refusal):
                     self._beyond_text = True
             if chunk.timings:
@@ -61,10 +60,10 @@ class Transcript:
             return "it had begun a tool call, or other output that is not plain text"
         if self.has_choices:
             return "it has several choices"
-        forced = _value(fields, "tool_choice") not in (None, "auto", "none")
-        if forced or Ability.JSON in needs or any(_value(fields, name) for name in _CONSTRAINTS):
+        forced = decoded(fields, "tool_choice") not in (None, "auto", "none")
+        if forced or Ability.JSON in needs or any(decoded(fields, name) for name in _CONSTRAINTS):
             return "its output is constrained"
-        if Ability.ECHO in needs or not isinstance(_value(fields, "prompt"), str | None):
+        if Ability.ECHO in needs or not isinstance(decoded(fields, "prompt"), str | None):
             return "its prompt is not one plain text"
         return None
 
@@ -92,9 +91,9 @@ class Transcript:
         fields.update((name, max(fields[name] - self._before, 1)) for name in limits)
         said = {"reasoning_content": "".join(self._reasoning), "content": "".join(self._content)}
         if "messages" in fields:
-            fields["messages"], said = _continued(_value(fields, "messages"), said)
+            fields["messages"], said = _continued(decoded(fields, "messages"), said)
         else:
-            fields["prompt"] = _value(fields, "prompt") + said["content"]
+            fields["prompt"] = decoded(fields, "prompt") + said["content"]
         echo = said if variant.adapter and variant.adapter.may_echo else {}
         return fields, Splice(self._envelope, self._before, self._prompt, echo, spent)
 
@@ -112,14 +111,11 @@ class Splice:
     def __call__(self, chunks: list[Chunk]) -> list[Chunk]:
         joined = []
         for chunk in chunks:
-            choices = [self._join(each) for each in msgspec.json.decode(chunk.members.get("choices", b"null")) or ()]
-            new = read_chunk({**chunk.members, **self._envelope, "choices": Raw(msgspec.json.encode(choices))})
-            new.usage, new.timings = chunk.usage and self._usage(chunk.usage), chunk.timings
-            if (
-                new.has_output
-                or new.usage
-                or any(each.get("finish_reason") or each.get("logprobs") for each in choices)
-            ):
+            new = with_choices(chunk, choices := [self._join(choice) for choice in choices_of(chunk)])
+            new.members.update(self._envelope)
+            new.usage = chunk.usage and self._usage(chunk.usage)
+            says_more = any(choice.get("finish_reason") or choice.get("logprobs") for choice in choices)
+            if new.has_output or new.usage or says_more:
                 joined.append(new)
         return joined
 
@@ -130,11 +126,13 @@ class Splice:
         delta = choice.get("delta") or {}
         delta.pop("role", None)
         for name in _TEXTS:
-            # An echo comes whole, in the first piece. One token may well be said twice.
             if isinstance(text := delta.get(name), str) and text:
-                said = self._echo.pop(name, "")
-                delta[name] = text.removeprefix(said) if text != said or self._before > 1 else text
+                delta[name] = self._without_echo(text, self._echo.pop(name, ""))
         return choice
+
+    def _without_echo(self, first_piece: str, said: str) -> str:
+        """An echo comes whole, in the first piece. One token may well be said twice."""
+        return first_piece if first_piece == said and self._before == 1 else first_piece.removeprefix(said)
 
     def _usage(self, usage: dict[str, Any]) -> dict[str, Any]:
         """The continuation's prompt holds the beginning of the reply."""
@@ -159,8 +157,3 @@ def _text(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(part.get("text", "") for part in content)
     return content if isinstance(content, str) else ""
-
-
-def _value(fields: Fields, name: str) -> Any:
-    value = fields.get(name)
-    return msgspec.json.decode(value) if isinstance(value, Raw) else value

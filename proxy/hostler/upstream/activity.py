@@ -1,21 +1,28 @@
 """What a worker has been asked and has shown, for telling a long silence from a hang."""
 
+import re
 from dataclasses import dataclass, field
 
-_BYTES_A_TOKEN = 3
-_LONGEST_TOOL_CALL = 8192  # tokens
+_BYTES_A_TOKEN = 3.5  # on the low side: a client that is told too few tokens overflows its context
+_IMAGE = re.compile(rb'"data:[^"]*"')
+_IMAGE_TOKENS = 1000
+_LONGEST_TOOL_CALL = 4096  # tokens
 _UNMEASURED = 0.3  # seconds a token; MLX on a CPU is near it
 _MARGIN = 8  # a token late in a long context costs several times an early one
 _FEWEST_TO_MEASURE = 32
+
+
+def estimate_tokens(body: bytes) -> int:
+    text, images = _IMAGE.subn(b"", body)
+    return round(len(text) / _BYTES_A_TOKEN) + images * _IMAGE_TOKENS
 
 
 @dataclass(eq=False, slots=True)
 class Errand:
     """One open request."""
 
-    size: int = 0  # of its body
-    has_tools: bool = False
-    answered: bool = False  # its first output has come
+    may_call_unseen: bool  # it has tools, and its worker may be silent while it writes a call
+    unread: bytes = b""  # its body, until the first output
     awaited: bool = True  # false while Hostler isn't reading, because its own client isn't
 
 
@@ -38,5 +45,5 @@ class Activity:
         prefill, decode = (
             each * _MARGIN if each else _UNMEASURED for each in (self.slowest_prefill, self.slowest_decode)
         )
-        reading = sum(errand.size for errand in self.errands if not errand.answered) / _BYTES_A_TOKEN * prefill
-        return reading + any(errand.has_tools for errand in self.errands) * _LONGEST_TOOL_CALL * decode
+        reading = sum(estimate_tokens(errand.unread) for errand in self.errands) * prefill
+        return reading + any(errand.may_call_unseen for errand in self.errands) * _LONGEST_TOOL_CALL * decode

@@ -77,6 +77,17 @@ def read_chunk(members: Members) -> Chunk:
     return Chunk(members, choices, usage, has_output)
 
 
+def choices_of(chunk: Chunk) -> list[dict[str, Any]]:
+    """Wholly decoded, for what is off the usual way."""
+    return msgspec.json.decode(chunk.members["choices"]) if chunk.choices else []
+
+
+def with_choices(chunk: Chunk, choices: list[dict[str, Any]]) -> Chunk:
+    new = read_chunk({**chunk.members, "choices": Raw(msgspec.json.encode(choices))})
+    new.usage, new.timings = chunk.usage, chunk.timings
+    return new
+
+
 def read_timings(timings: Raw | None) -> Timings:
     try:
         return msgspec.json.decode(timings or b"{}", type=Timings)

@@ -34,9 +34,9 @@ class Client:
         """`path` is whole, where `post` takes a route under the base URL."""
         return await self._request(f"GET {path} HTTP/1.1\r\n{self._headers}via: 1.1 {SELF}\r\n\r\n", b"")
 
-    async def post(self, route: str, body: bytes, request_id: str, via: str = "") -> Connection:
+    async def post(self, route: str, body: bytes, request_id: str, via: str = "", base: bool = True) -> Connection:
         head = (
-            f"POST {self._url.path}{route} HTTP/1.1\r\n{self._headers}x-request-id: {request_id}\r\n"
+            f"POST {self._url.path * base}{route} HTTP/1.1\r\n{self._headers}x-request-id: {request_id}\r\n"
             f"via: {via}1.1 {SELF}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )
         return await self._request(head, body)
@@ -70,9 +70,8 @@ class Client:
             try:
                 return await _exchange(connection, head, body)
             except Broken as broken:
-                if connection.received or isinstance(
-                    broken, Stalled
-                ):  # else the worker had closed it while it lay idle
+                was_stale = not (connection.received or isinstance(broken, Stalled))  # closed while it lay idle
+                if not was_stale:
                     raise
         self._connections.add(connection := await self._connect())
         return await _exchange(connection, head, body)

@@ -13,6 +13,7 @@ from .activity import Activity, Errand
 from .chunks import UNREADABLE, Chunk, Members, add_usages, as_one_chunk, read_chunk, read_members, token_count
 from .client import Client
 from .connection import Broken, Connection
+from .evening import Evener
 from .refusals import refusal
 from .sse import EventParser
 
@@ -41,7 +42,8 @@ class Exchange:
 
     def __init__(self, upstream: Upstream, route: str, fields: Fields, request_id: str, via: str = "") -> None:
         self._upstream, self._route, self._request_id, self._via = upstream, route, request_id, via
-        self._errand = Errand(has_tools="tools" in fields)
+        self._even = Evener(fields)
+        self._errand = Errand("tools" in fields and not upstream.adapter.beats_each_step)
         self._sent_at = self._answered_at = 0.0
         self._generates = route in GENERATING_ROUTES
         self._fields = {**fields, **_STREAM} if self._generates else fields
@@ -89,7 +91,7 @@ class Exchange:
 
     async def _send(self) -> Connection:
         body = msgspec.json.encode(self._upstream.adapter.phrase(self._fields))
-        self._errand.size, self._sent_at = len(body), time.monotonic()
+        self._errand.unread, self._sent_at = body, time.monotonic()
         connection = self._connection = await self._upstream.client.post(self._route, body, self._request_id, self._via)
         if connection.status != 200:
             raise self._refusal(connection.status, await connection.read_all(_MAX_ERROR_BYTES))
@@ -130,12 +132,12 @@ class Exchange:
         self._upstream.activity.progress += 1
         if "prompt_progress" in members and "return_progress" not in self._fields:
             return
-        chunk = read_chunk(members)
+        chunk = self._even(read_chunk(members))
         if "timings" in members and not chunk.usage:
             chunk.timings = members["timings"] if "timings_per_token" in self._fields else members.pop("timings")
-        if chunk.has_output and not self._errand.answered:
-            self._errand.answered, self._answered_at = True, time.monotonic()
-        if chunk.usage and self._errand.answered:
+        if chunk.has_output and not self._answered_at:
+            self._errand.unread, self._answered_at = b"", time.monotonic()
+        if chunk.usage and self._answered_at:
             self._measure(chunk.usage)
         for choice in chunk.choices:
             if choice.finish_reason or choice.index not in self._finished:

@@ -1,5 +1,6 @@
 """What a worker's error means for the client, and for the worker's standing."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -21,7 +22,7 @@ def refusal(who: str, adapter: Adapter, route: str, status: int | None, body: st
     cause = adapter.cause(error)
     if cause is Cause.TOO_LONG:
         message = f"The prompt is too long for {who}. Shorten it, or raise the variant's `context`. It said: {said}"
-        return HostlerError(400, "context_length_exceeded", message, retry=Retry.LARGER)
+        return HostlerError(400, "context_length_exceeded", message, retry=Retry.LARGER, sizes=_sizes(error, said))
     if cause is Cause.CROWDED:
         message = f"The requests on {who} filled its shared context. Try again, raise `context` or lower `parallel`."
         return HostlerError(503, "context_pool_full", message, Culprit.NOBODY, Retry.ALONE, retry_after=1)
@@ -48,6 +49,15 @@ def refusal(who: str, adapter: Adapter, route: str, status: int | None, body: st
         param = error["param"] if isinstance(error.get("param"), str) else None
         return HostlerError(status, code if isinstance(code, str) else "invalid_request", said, param=param)
     return worker_failed(f"{who} failed with a {status}: {said}")
+
+
+def _sizes(error: dict[str, Any], said: str) -> tuple[int, int] | None:
+    """Servers word it differently, but the prompt is the larger of the first two counts."""
+    stated = [error.get(key) for key in ("n_prompt_tokens", "n_ctx")]
+    counts = [each for each in stated if type(each) is int] or list(
+        map(int, re.findall(r"(\d{1,9}) (?:input )?tokens", said))
+    )
+    return (max(counts[:2]), min(counts[:2])) if len(counts) > 1 else None
 
 
 def _error_object(body: str) -> dict[str, Any]:

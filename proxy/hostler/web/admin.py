@@ -11,12 +11,14 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from ..catalog import Model
+from ..dialects.body import read_as
+from ..dialects.ollama import listing
+from ..dialects.ollama.replies import timestamp
 from ..errors import bad_request
 from ..fleet import Fleet
 from ..inventory import Inventory
 from ..metrics import CONTENT_TYPE, Metrics
 from ..status import model_status, worker_status
-from ..upstream.chunks import UNREADABLE
 from .endpoint import read_body
 from .reload import Reloader
 
@@ -31,6 +33,11 @@ class Admin:
             Route("/metrics", self._scrape),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
+            Route("/api/hello", self._health),  # Claude Code's probe
+            Route("/api/version", self._version),
+            Route("/api/tags", self._tags),
+            Route("/api/ps", self._processes),
+            Route("/api/show", self._show, methods=["POST"]),
             Route("/hostler/status", self._status),
             Route("/hostler/load", self._load, methods=["POST"]),
             Route("/hostler/unload", self._unload, methods=["POST"]),
@@ -47,16 +54,41 @@ class Admin:
 
     async def _models(self, request: Request) -> Response:
         models = (await self._inventory.rescan()).models.values()
-        return _json({"object": "list", "data": [self._entry(model.name, model) for model in models if model.offered]})
+        entries = [self._entry(request, model.name, model) for model in models if model.offered]
+        return _json({"object": "list", "data": entries, **({"has_more": False} if _from_anthropic(request) else {})})
 
     async def _model(self, request: Request) -> Response:
         name = request.path_params["name"]
         choice = (await self._inventory.rescan()).choose(name)
-        return _json(self._entry(name, Model(choice.model.name, tuple(choice.variants))))
+        return _json(self._entry(request, name, Model(choice.model.name, tuple(choice.variants))))
 
-    def _entry(self, name: str, model: Model) -> dict[str, Any]:
+    def _entry(self, request: Request, name: str, model: Model) -> dict[str, Any]:
         formats = list(dict.fromkeys(variant.format for variant in model.variants if not variant.problem))
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "hostler", "formats": formats}
+        entry = {"id": name, "object": "model", "created": self._started, "owned_by": "hostler", "formats": formats}
+        if _from_anthropic(request):
+            entry |= {
+                "type": "model",
+                "display_name": name,
+                "created_at": timestamp(self._started),
+                "lifecycle": "active",
+            }
+        return entry
+
+    async def _version(self, request: Request) -> Response:
+        return _json({"version": listing.VERSION})
+
+    async def _tags(self, request: Request) -> Response:
+        models = (await self._inventory.rescan()).models.values()
+        return _json({"models": [listing.tag(model) for model in models if model.offered]})
+
+    async def _processes(self, request: Request) -> Response:
+        running = {worker.variant.model: worker for worker in self._fleet.running(self._inventory.catalog.variants)}
+        return _json({"models": [listing.process(worker) for worker in running.values()]})
+
+    async def _show(self, request: Request) -> Response:
+        name = await _model_named_in(request)
+        choice = (await self._inventory.rescan()).choose(name)
+        return _json(listing.show(Model(choice.model.name, tuple(choice.variants))))
 
     async def _status(self, request: Request) -> Response:
         await self._inventory.opened.wait()
@@ -85,14 +117,20 @@ class Admin:
 
 
 class _Named(msgspec.Struct):
-    model: Annotated[str, msgspec.Meta(max_length=1024)]
+    model: Annotated[str, msgspec.Meta(max_length=1024)] = ""
+    name: Annotated[str, msgspec.Meta(max_length=1024)] = ""  # what older Ollama clients call it
 
 
 async def _model_named_in(request: Request) -> str:
-    try:
-        return msgspec.json.decode(await read_body(request.receive), type=_Named).model
-    except UNREADABLE:
-        raise bad_request('The body must be like {"model": "NAME"}.', "model") from None
+    named = read_as(await read_body(request.receive), _Named)
+    if not (named.model or named.name):
+        raise bad_request('The body must be like {"model": "NAME"}.', "model")
+    return named.model or named.name
+
+
+def _from_anthropic(request: Request) -> bool:
+    """Its model list has the same path as OpenAI's."""
+    return "anthropic-version" in request.headers
 
 
 def _json(value: object) -> Response:

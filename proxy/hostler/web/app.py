@@ -7,7 +7,7 @@ from itertools import count
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
-from ..dialects import ROUTES, openai
+from ..dialects import ROUTES, error_body
 from ..errors import HostlerError
 from .admin import Admin
 from .endpoint import Endpoint, check_size
@@ -38,13 +38,15 @@ class App:
             check_size(int(headers.get(b"content-length", 0)))
             if route is None:
                 return await self._answer(scope, receive, send)
+            if headers.get(b"upgrade", b"").lower() == b"websocket":  # Codex falls back to HTTP on this status
+                raise HostlerError(426, "no_websocket", "Hostler has no WebSocket API. Send a POST.")
             if method != "POST":
                 raise _wrong_method(path, "POST")
-            if headers.get(b"content-encoding", b"identity") != b"identity":
+            if headers.get(b"content-encoding", b"identity").lower() != b"identity":
                 raise HostlerError(415, "unsupported_encoding", "Hostler takes no compressed bodies. Send plain JSON.")
             return await self._endpoint.serve(route, request_id, via, receive, send)
         except HostlerError as error:
-            body = route.error_body(error) if route else openai.error_body(error)
+            body = error_body(path, error)
             return await send_error(send, error, body, [(b"x-request-id", request_id.encode())])
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,6 +58,9 @@ class App:
                 return await route.handle({**scope, **child}, receive, send)
             if match is Match.PARTIAL:
                 raise _wrong_method(path, min(route.methods or ()))
+        if path.startswith("/api/"):
+            fix = "It has chat, generate, embed, tags, show, ps and version. Get models with `hostler pull`."
+            raise HostlerError(404, "route_not_found", f"Hostler doesn't offer Ollama's {path[:200]!r}. {fix}")
         near = [known for known in (*ROUTES, "/v1/models") if path.rstrip("/").endswith(known.removeprefix("/v1"))]
         fix = f"Did you mean {near[0]}?" if near else f"The API has {', '.join(ROUTES)} and /v1/models."
         raise HostlerError(404, "route_not_found", f"There is no route {path[:200]!r}. {fix}")

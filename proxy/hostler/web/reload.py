@@ -51,6 +51,9 @@ class Reloader:
         except (ConfigError, ModelError) as error:
             self.problem = str(error)
             log.error("the config was not reloaded, and the old one stays: %s", error)
+        except Exception:
+            self.problem = "Hostler hit a bug; its log has more."
+            log.exception("the config was not reloaded")
         else:
             self.problem = None
             log.info("the config was reloaded")

@@ -36,6 +36,7 @@ class Responder:
     def begin(self, worker: Worker) -> None:
         if not self.streams and self._headers[1:]:
             self._writer = self._new_writer()
+        self._writer.begin()
         self._held = []
         self._headers[1:] = _worker_headers(worker.id, worker.variant.format)
 

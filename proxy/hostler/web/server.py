@@ -42,7 +42,6 @@ async def serve(
     inventory = Inventory(settings, budget, fleet)
     endpoint = Endpoint(Relay(inventory, fleet), metrics, settings)
     app = App(Guards(settings), endpoint, Admin(inventory, fleet, metrics, reloader))
-    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)  # it warns of each malformed request
     server = _Server(app, settings)
     loop = asyncio.get_running_loop()
     for number in _SIGNALS:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 _LABELS = ("role", "id", "type", "name")  # some servers repeat these in every piece
 
 
@@ -11,6 +13,15 @@ def merge_choice(whole: dict[str, Any], piece: dict[str, Any]) -> None:
             _add(whole, key, value)
         elif value is not None:
             whole[key] = value
+
+
+def drop_half_call(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a reply that met its token limit, which may have landed inside the last call."""
+    try:
+        msgspec.json.decode(calls[-1]["function"]["arguments"])
+    except (LookupError, TypeError, ValueError):
+        del calls[-1:]
+    return calls
 
 
 def _add(whole: dict[str, Any], key: str, value: Any) -> None:

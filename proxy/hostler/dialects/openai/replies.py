@@ -4,18 +4,17 @@ import time
 import uuid
 from typing import Any
 
-from msgspec.json import decode, encode
+from msgspec.json import encode
 
 from ...errors import Culprit, HostlerError
-from ...upstream.chunks import Chunk, Members
+from ...upstream.chunks import Chunk, Members, choices_of
 from ..dialect import StreamingWriter, Usage, Writer
-from .merge import merge_choice
+from .merge import drop_half_call, merge_choice
 
 
 def error_body(error: HostlerError) -> bytes:
     kind = "invalid_request_error" if error.culprit is Culprit.CLIENT else "server_error"
-    message = error.message.encode(errors="replace").decode()  # a path may hold bytes that are no text
-    return encode({"error": {"message": message, "type": kind, "param": error.param, "code": error.code}})
+    return encode({"error": {"message": error.text, "type": kind, "param": error.param, "code": error.code}})
 
 
 class StreamWriter(StreamingWriter):
@@ -62,9 +61,8 @@ class WholeWriter(Writer):
     def feed(self, chunks: list[Chunk]) -> bytes:
         for chunk in chunks:
             self._members.update(chunk.members)
-            if chunk.choices:
-                for choice in decode(chunk.members["choices"]):
-                    merge_choice(self._choices.setdefault(choice.get("index") or 0, {}), choice)
+            for choice in choices_of(chunk):
+                merge_choice(self._choices.setdefault(choice.get("index") or 0, {}), choice)
         return b""
 
     def finish(self, usage: Usage) -> bytes:
@@ -80,6 +78,8 @@ class WholeWriter(Writer):
 
     def _whole(self, index: int, choice: dict[str, Any]) -> dict[str, Any]:
         message = {"role": "assistant", "content": "", **choice.pop("delta", {})}
+        if choice.get("finish_reason") == "length" and drop_half_call(message.get("tool_calls", [])) == []:
+            message.pop("tool_calls", None)
         if calls := message.get("tool_calls"):
             message["content"] = message["content"] or None
             for call in calls:

@@ -14,6 +14,7 @@ from ...errors import bad_request
 from ...relay import Call
 from ..body import read_object
 from ..dialect import Parsed
+from .extras import extra_needs
 from .media import check_parts
 from .replies import DocumentWriter, StreamWriter, WholeWriter
 
@@ -21,6 +22,7 @@ _NotEmpty = Meta(min_length=1)
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Texts = Annotated[list[str | int | list[int] | dict[str, Any]], _NotEmpty]
+_Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _Limit = Annotated[int, Meta(ge=-1)]
 
 
@@ -29,12 +31,31 @@ class _Message(Struct, gc=False):
     content: str | list[dict[str, Any]] | None = None
 
 
-class _Typed(Struct):
+class _Function(Struct):
+    name: Annotated[str, _NotEmpty]
+
+
+class _Tool(Struct):
     type: str
+    function: _Function | None = None
 
 
-class _ResponseFormat(Struct):
+class _Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _ToolChoice(_Tool):
+    allowed_tools: _Allowed | None = None
+
+
+class _Schema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class _ResponseFormat(_Schema, kw_only=True):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: _Schema | None = None
 
 
 class _StreamOptions(Struct):
@@ -53,6 +74,7 @@ _GENERATION = _COMMON | _decoders(
     stream_options=_StreamOptions,
     max_tokens=_Limit,
     max_completion_tokens=_Limit,
+    n_predict=_Limit,
     temperature=Annotated[float, Meta(ge=0, le=100)],
     top_p=_Share,
     min_p=_Share,
@@ -65,8 +87,19 @@ _GENERATION = _COMMON | _decoders(
     logit_bias=dict[int, float],
     response_format=_ResponseFormat,
 )
-_CHAT = _GENERATION | _decoders(tools=list[_Typed], tool_choice=str | _Typed, logprobs=bool, top_logprobs=int)
-_COMPLETION = _GENERATION | _decoders(prompt=str | _Texts | dict[str, Any], logprobs=int | bool, echo=bool, suffix=str)
+_CHAT = _GENERATION | _decoders(
+    tools=list[_Tool],
+    loaded_tools=list[_Tool],
+    tool_choice=Literal["none", "auto", "required"] | _ToolChoice,
+    parallel_tool_calls=bool,
+    logprobs=bool,
+    top_logprobs=_Alternatives,
+    reasoning_effort=str,
+    chat_template_kwargs=dict[str, Any],
+)
+_COMPLETION = _GENERATION | _decoders(
+    prompt=str | _Texts | dict[str, Any], logprobs=_Alternatives | bool, echo=bool, suffix=str
+)
 _EMBEDDINGS = _COMMON | _decoders(input=Annotated[str, _NotEmpty] | _Texts, encoding_format=str, dimensions=int)
 _RERANK = _COMMON | _decoders(
     query=str, documents=Annotated[list[str | dict[str, Any]], _NotEmpty], top_n=Annotated[int, Meta(ge=1)]
@@ -77,9 +110,28 @@ _NULL = Raw(b"null")
 
 def read_chat(body: bytes) -> Parsed:
     fields, known, needs = _read(body, _CHAT, required=("messages",))
-    if known.get("tools") and known.get("tool_choice") != "none":
-        needs.add(Ability.TOOLS)
+    if not known.get("tools"):
+        fields.pop("tools", None)
+    needs |= _tool_needs(known)
     return _generation("/chat/completions", fields, known, needs)
+
+
+def _tool_needs(known: Fields) -> set[Ability]:
+    tools, choice = [*known.get("tools", ()), *known.get("loaded_tools", ())], known.get("tool_choice", "auto")
+    chosen = [] if isinstance(choice, str) else choice.allowed_tools.tools if choice.allowed_tools else [choice]
+    if not all(tool.function for tool in (*tools, *chosen)):
+        raise bad_request("A chat's tools must be of the type `function`, each with a `function.name`.", "tools")
+    if (choice == "required" and not tools) or any(all(each.function != t.function for t in tools) for each in chosen):
+        raise bad_request("`tool_choice` asks for a tool that is not in `tools`. Add it there.", "tool_choice")
+    if not tools or choice == "none":
+        return set()
+    wanted = known.get("response_format")
+    needs = {
+        Ability.TOOLS: True,
+        Ability.JSON_BESIDE_TOOLS: wanted and wanted.type != "text",
+        Ability.LOGPROBS_BESIDE_TOOLS: known.get("logprobs"),
+    }
+    return {ability for ability, needed in needs.items() if needed}
 
 
 def read_completion(body: bytes) -> Parsed:
@@ -108,6 +160,9 @@ def _document(route: str, ability: Ability, fields: Fields, known: Fields, needs
 
 
 def _generation(route: str, fields: Fields, known: Fields, needs: set[Ability]) -> Parsed:
+    if "n_predict" in known:  # llama.cpp's name for it
+        known["max_tokens"] = fields["max_tokens"] = known.get("max_tokens", known["n_predict"])
+        del fields["n_predict"]
     for name in ("max_tokens", "max_completion_tokens"):
         if known.get(name) == 0:
             raise bad_request(f"`{name}` must be at least 1. Leave it out for no limit.", name)
@@ -119,10 +174,10 @@ def _generation(route: str, fields: Fields, known: Fields, needs: set[Ability]) 
     needs.add(Ability.GENERATE)
     if known.get("n", 1) > 1:
         needs.add(Ability.CHOICES)
-    if known.get("logprobs"):
+    if known.get("logprobs", False) is not False:
         needs.add(Ability.LOGPROBS)
     if "response_format" in known and known["response_format"].type != "text":
-        needs.add(Ability.JSON)
+        needs |= {Ability.JSON, Ability.SERVICES if known["response_format"].type == "structural_tag" else Ability.JSON}
     call = Call(route, known["model"], fields, frozenset(needs))
     if known.get("stream"):
         with_usage = "stream_options" in known and bool(known["stream_options"].include_usage)
@@ -147,7 +202,7 @@ def _read(
     for name in ("model", *required):
         if name not in known:
             raise bad_request(f"`{name}` is required.", name)
-    needs: set[Ability] = set()
+    needs = extra_needs(fields)
     for message in known.get("messages", ()):
         if type(message.content) is list:
             needs |= check_parts(message.content)

@@ -1,0 +1,56 @@
+"""Function, custom and namespace tools as a chat's plain functions, and back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from ..conversation import Json, function_tool
+
+_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class Tool(Struct):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: Json | None = None
+    format: Json | None = None
+    tools: "tuple[Tool, ...]" = ()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the client calls a tool."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self._origins: dict[str, Origin] = {}
+
+    def add(self, tools: Sequence[Tool], namespace: str | None = None) -> Iterator[Json]:
+        """Hosted tools are skipped: nothing here could run them."""
+        for tool in tools:
+            name, custom = flat_name(tool.name, namespace), tool.type == "custom"
+            if tool.type == "namespace":
+                yield from self.add(tool.tools, tool.name)
+            elif custom or tool.type == "function":
+                self._origins[name] = Origin(tool.name, namespace, custom)
+                yield function_tool(name, _description(tool), _TEXT_INPUT if custom else tool.parameters)
+
+    def origin(self, name: str) -> Origin:
+        return self._origins.get(name) or Origin(name)
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+def _description(tool: Tool) -> str | None:
+    if grammar := (tool.format or {}).get("definition"):
+        return f"{tool.description or ''}\n`input` must follow this grammar:\n{grammar}".lstrip()
+    return tool.description

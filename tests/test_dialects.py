@@ -1,0 +1,170 @@
+"""What holds in every dialect: the relay's promises, and legal events however a worker cuts its deltas."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hostler.dialects import ROUTES
+from hostler.upstream.chunks import read_chunk, read_members
+from support.harness import HELLO, wait_until
+from test_upstream import cut
+
+BODIES = {"/v1/messages": {"messages": HELLO}, "/v1/responses": {"input": "Hi"}, "/api/chat": {"messages": HELLO}}
+HEARTBEATS = {"/v1/messages": '"ping"', "/v1/responses": '"response.in_progress"', "/api/chat": '"content":""'}
+FAILURES = {"/v1/messages": "event: error", "/v1/responses": "event: response.failed", "/api/chat": '{"error":"'}
+
+
+def events_in(text):
+    return [
+        json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line and not line.startswith("event:")
+    ]
+
+
+def from_messages(events):
+    kinds = " ".join(event["type"] for event in events if event["type"] != "ping") + " "
+    block = "content_block_start (content_block_delta )+content_block_stop "
+    assert re.fullmatch(f"message_start ({block})*message_delta message_stop ", kinds)
+    blocks = []
+    for event in events:
+        if event["type"] == "content_block_start":
+            blocks.append(dict(event["content_block"]))
+        assert event.get("index", len(blocks) - 1) == len(blocks) - 1
+        if event["type"] == "content_block_delta":
+            ((name, text),) = ((name, text) for name, text in event["delta"].items() if name != "type")
+            blocks[-1] |= {"input": json.loads(text)} if name == "partial_json" else {name: blocks[-1][name] + text}
+    return {**events[0]["message"], "content": blocks, **events[-2]["delta"], "usage": events[-2]["usage"]}
+
+
+def from_responses(events):
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    kinds = [event["type"].removeprefix("response.") for event in events]
+    text = r"content_part.added ((output|reasoning)_text.delta )+\3_text.done content_part.done "
+    call = "function_call_arguments.delta function_call_arguments.done "
+    assert kinds[:2] == ["created", "in_progress"]
+    rest = "".join(f"{kind} " for kind in kinds[1:] if kind != "in_progress")
+    assert re.fullmatch(f"(?:output_item.added ({text}|{call})output_item.done )*completed ", rest)
+    items, written = [], ""
+    for event in events:
+        assert event.get("output_index", len(items)) == len(items)
+        written += event.get("delta", "")
+        if event["type"] == "response.output_item.done":
+            items.append(item := event["item"])
+            assert written == (item["arguments"] if "arguments" in item else item["content"][0]["text"])
+            written = ""
+    assert events[-1]["response"]["output"] == items
+    return events[-1]["response"]
+
+
+def from_ollama(events):
+    assert [event["done"] for event in events] == [False] * (len(events) - 1) + [True]
+    message = {"role": "assistant", "content": ""}
+    for event in events:
+        for name, value in event["message"].items():
+            message[name] = message[name] + value if name in message and name != "role" else value
+    return {**events[-1], "message": message}
+
+
+ADD_UP = {"/v1/messages": from_messages, "/v1/responses": from_responses, "/api/chat": from_ollama}
+
+
+def steady(reply):
+    """Without what differs from run to run."""
+    return re.sub(r'_[0-9a-f]{32}|"(created_at|\w+_duration)": [^,}]+', "", json.dumps(reply, sort_keys=True))
+
+
+def written(path, stream, deltas):
+    body = {"model": "m", "stream": stream, "thinking": {"type": "adaptive"}, **BODIES[path]}
+    writer = ROUTES[path].read(json.dumps(body).encode())[1]()
+    choices = [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": "stop"}]
+    chunks = [read_chunk(read_members(json.dumps({"choices": [choice]}).encode())) for choice in choices]
+    usage = {"prompt_tokens": 7, "completion_tokens": 1, "completion_tokens_details": {"reasoning_tokens": 1}}
+    return (b"".join(writer.feed([chunk]) for chunk in chunks) + writer.finish(usage)).decode()
+
+
+@pytest.mark.parametrize("path", BODIES)
+@given(
+    st.text(max_size=5),
+    st.text(max_size=5),
+    st.lists(st.dictionaries(st.text(max_size=2), st.integers()), max_size=3),
+    st.data(),
+)
+def test_however_deltas_are_cut_the_events_are_legal_and_add_up_to_the_whole_reply(path, thought, text, calls, data):
+    def pieces(cutter):
+        heads = [{"index": n, "id": f"id{n}", "function": {"name": f"f{n}"}} for n in range(len(calls))]
+        texts = [
+            {name: piece}
+            for name, whole in (("reasoning_content", thought), ("content", text))
+            for piece in cutter(whole)
+        ]
+        queues = [
+            [{"index": n, "function": {"arguments": each}} for each in cutter(json.dumps(call))]
+            for n, call in enumerate(calls)
+        ]
+        turns = data.draw(st.permutations([n for n, queue in enumerate(queues) for _ in queue]))  # calls may interleave
+        return [*texts, *({"tool_calls": [each]} for each in (*heads, *(queues[n].pop(0) for n in turns)))]
+
+    whole = json.loads(written(path, False, pieces(lambda whole: [whole])))
+    streamed = ADD_UP[path](events_in(written(path, True, pieces(lambda whole: cut(whole, data.draw)))))
+    assert steady(streamed) == steady(whole)
+    assert all(json.dumps(each) in json.dumps(whole) for each in filter(None, (thought, text)))
+
+
+@pytest.fixture(scope="module")
+def worker(shared_lab):
+    return shared_lab.scripted()
+
+
+@pytest.fixture(scope="module")
+def hostler(shared_lab, worker):
+    models = {"m": worker.variant(continues=True, parallel=1), "plain": worker.variant()}
+    hostler = shared_lab.hostler(
+        api_keys=["sesame"], heartbeat_after="100ms", max_queue=1, models=models, defaults={"preload": True}
+    )
+    hostler.ready(2)
+    return hostler
+
+
+@pytest.fixture(params=BODIES)
+def path(request):
+    return request.param
+
+
+def body(path, model="m"):
+    return {"model": model, "stream": True, **BODIES[path]}
+
+
+def test_a_broken_stream_is_resumed_or_ends_in_its_error(hostler, worker, path):
+    worker.follow(break_after=2, break_by="close")
+    reply = hostler.http.post(path, json=body(path))
+    assert '"one two three"' in json.dumps(ADD_UP[path](events_in(reply.text)))
+    assert reply.headers["x-request-id"]
+    assert hostler.metric("requests_total", api=ROUTES[path].api, outcome="ok") >= 1
+    broken = hostler.http.post(path, json=body(path, "plain")).text
+    assert FAILURES[path] in "\n".join(broken.strip().split("\n")[-2:])
+
+
+def test_it_queues_and_gets_heartbeats(hostler, worker, path, later):
+    gate = path.replace("/", "")
+    worker.follow(gate=gate)
+    running = later(hostler.chat)
+    wait_until(hostler.in_flight)
+    with hostler.http.stream("POST", path, json=body(path)) as reply:
+        pieces, text = reply.iter_text(), ""
+        while text.count(HEARTBEATS[path]) < 3:
+            text += next(pieces)
+        full = hostler.http.post(path, json=body(path))
+        worker.open(gate)
+        text += "".join(pieces)
+    assert (full.status_code, full.headers["retry-after"], running.result().status_code) == (429, "1", 200)
+    assert '"one two three"' in json.dumps(ADD_UP[path](events_in(text)))
+
+
+def test_guards_answer_in_its_shape(hostler, path):
+    for headers, status in (({"authorization": ""}, 401), ({"origin": "http://other.example"}, 403)):
+        reply = hostler.http.post(path, json=body(path), headers=headers)
+        assert reply.status_code == status
+        assert isinstance(reply.json()["error"], str) == (path == "/api/chat")
+        assert (reply.json().get("type") == "error") == (path == "/v1/messages")
