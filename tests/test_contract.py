@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 
@@ -20,7 +21,7 @@ QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 QUESTION_TOKENS = 24
 COUNTING = "1, 2, 3, 4,"
 END_OF_REPLY = "2"
-TOO_HARD = {"type": "string", "pattern": r"^\d+(?=x)$"}  # llama.cpp's grammars have no \d, and llguidance no lookahead
+TOO_HARD = {"type": "string", "pattern": r"^\d+(?=x)$"}  # no engine has lookaheads
 
 
 @pytest.fixture(scope="module", params=real.CHAT_ENGINES)
@@ -186,17 +187,16 @@ def test_a_schema_that_the_engine_cannot_follow_is_named_and_harms_nothing(hostl
 
 
 def test_a_json_object_and_a_schema_are_followed(hostler):
-    assert (
-        ask(hostler, response_format={"type": "json_object"}, max_tokens=3).choices[0].message.content.strip()[0] == "{"
-    )
+    begun = ask(hostler, response_format={"type": "json_object"}, max_tokens=6).choices[0].message.content
+    assert begun.strip().startswith("{")
     schema = {
         "type": "object",
-        "properties": {"city": {"enum": ["Lyon"]}},
+        "properties": {"city": {"type": "string", "pattern": r"^Lyon\d$"}},
         "required": ["city"],
         "additionalProperties": False,
     }
     reply = ask(hostler, response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}})
-    assert json.loads(reply.choices[0].message.content) == {"city": "Lyon"}
+    assert re.fullmatch(r"Lyon\d", json.loads(reply.choices[0].message.content)["city"])
 
 
 def test_a_model_whose_template_knows_no_tools_is_shown_them_and_can_be_made_to_call_one(hostler):

@@ -51,7 +51,14 @@ def test_reasoning_is_set_apart(ask):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (24, 14)
 
 
-@pytest.mark.parametrize("off", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}])
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"reasoning_effort": "none"},
+        {"reasoning": {"effort": "none"}},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ],
+)
 def test_reasoning_can_be_turned_off(ask, off):
     assert said(ask(extra_body=off)) == ("", parrot.ANSWER, [], "stop")
 
@@ -76,11 +83,18 @@ def test_tool_choice_none_calls_nothing_and_a_needed_call_is_never_left_out(ask)
     assert said(ask(tools=TOOLS, tool_choice="required"))[3] != "stop"
 
 
-def test_half_a_call_is_never_given_as_whole(hostler):
-    choice = hostler.chat(tools=TOOLS, logit_bias=parrot.take("call"), temperature=0, max_tokens=12).json()["choices"][
-        0
-    ]
+@pytest.mark.parametrize("cut", [{"max_tokens": 12}, {"stop": ["Paris"]}])
+def test_half_a_call_is_never_given_as_whole(hostler, cut):
+    choice = hostler.chat(tools=TOOLS, logit_bias=parrot.take("call"), temperature=0, **cut).json()["choices"][0]
     assert (choice["finish_reason"], choice["message"].get("tool_calls")) == ("length", None)
+
+
+def test_a_strict_tools_schema_is_enforced(ask):
+    schema = {**WEATHER, "properties": {"city": {"enum": ["Oslo"]}}, "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "weather", "strict": True, "parameters": schema}}]
+    assert said(ask(tools=tools, parallel_tool_calls=False, logit_bias=parrot.take("call")))[2] == [
+        ("weather", {"city": "Oslo"})
+    ]
 
 
 def test_a_schema_holds_after_the_reasoning(ask):
@@ -123,14 +137,16 @@ def test_a_history_makes_the_same_prompt(hostler):
     """The parrot's tokens are mostly bytes, so a count shows any difference."""
     call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Paris"}'}}
     messages = [
-        {"role": "developer", "content": "Be brief."},
+        {"role": "system", "content": "Be"},
+        {"role": "developer", "content": "brief."},
         {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "a", "content": "sun"},
+        {"role": "system", "content": [{"type": "text", "text": "Note."}]},
     ]
     asked = '<think>\nHm\n</think>\n\n<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
-    turns = [("system", "Tools:\n" + "".join(f"{json.dumps(tool)}\n" for tool in TOOLS)), ("system", "Be brief.")]
-    turns += [("user", "a\nb"), ("assistant", asked), ("tool", "sun")]
+    turns = [("system", "Tools:\n" + "".join(f"{json.dumps(tool)}\n" for tool in TOOLS)), ("system", "Be\n\nbrief.")]
+    turns += [("user", "a\nb"), ("assistant", asked), ("tool", "sun\n\nNote.")]
     prompt = "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns) + "<|im_start|>assistant\n"
     expected = hostler.sdk.completions.create(model="m", prompt=prompt, max_tokens=1).usage.prompt_tokens
     assert hostler.chat(messages=messages, tools=TOOLS, max_tokens=1).json()["usage"]["prompt_tokens"] == expected
@@ -163,9 +179,9 @@ def test_what_no_engine_can_do_is_a_400(hostler, fields):
 
 
 def test_a_template_that_refuses_is_a_400_with_its_words(hostler):
-    reply = hostler.chat(messages=[*HELLO, {"role": "system", "content": "Late"}])
+    reply = hostler.chat(messages=[*HELLO, {"role": "nobody", "content": ""}])
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
-    assert "must come first" in reply.json()["error"]["message"]
+    assert "Unknown role" in reply.json()["error"]["message"]
 
 
 def test_a_tool_with_an_awkward_schema_is_taken(ask):

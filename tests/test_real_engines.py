@@ -6,10 +6,13 @@ import re
 import shlex
 import subprocess
 
+import httpx
 import openai
+import psutil
 import pytest
 
-from support import real
+from hostler_backends.engines.engine import SAMPLING
+from support import parrot, real
 from support.harness import free_port, stop, text_of, wait_until
 from support.sdks import TOOLS
 from test_contract import END_OF_REPLY, QUESTION, QUESTION_TOKENS
@@ -122,3 +125,28 @@ def test_a_repo_is_downloaded_and_the_printed_curl_line_gets_an_answer(lab):
     reply = json.loads(subprocess.run([*curl, "--noproxy", "*"], capture_output=True, check=True).stdout)
     assert reply["model"] == "smollm2-135m-instruct"
     assert reply["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize(("args", "parallel"), [(["--decode-concurrency", 2], 2), (["--kv-bits", 8], 1)])
+def test_the_status_shows_how_many_requests_mlx_really_batches(lab, args, parallel):
+    hostler = lab.hostler(models={"m": real.parrot_variant("mlx-lm", context=256, preload=True, args=args)})
+    assert hostler.ready()[0]["parallel"] == parallel
+
+
+def test_mlx_reads_a_prompt_in_smaller_slices_while_others_decode_even_with_a_seed(lab):
+    args = ["--prefill-step-size", 200, "--shared-step-size", 50]
+    hostler = lab.hostler(
+        models={"m": real.parrot_variant("mlx-lm", context=32768, parallel=2, preload=True, args=args)}
+    )
+    socket_path = next(word for word in psutil.Process(hostler.ready()[0]["pid"]).cmdline() if word.endswith(".sock"))
+
+    def slices(letter):
+        """The worker sends a comment for each, which Hostler doesn't pass on."""
+        body = {"model": "m", "prompt": letter * 1000, "max_tokens": 1, "seed": 1, **SAMPLING}
+        with httpx.Client(transport=httpx.HTTPTransport(uds=socket_path), timeout=60) as http:
+            return http.post("http://localhost/v1/completions", json=body).text.count(": keepalive")
+
+    assert 5 <= slices("a") <= 7
+    with hostler.stream(logit_bias=parrot.take("count forever")):
+        assert 20 <= slices("b") <= 22
+        assert hostler.in_flight() == 1

@@ -119,6 +119,27 @@ def test_it_is_stateless(ask, fields):
         ask(**fields)
 
 
+def test_a_malformed_call_and_a_finished_message_in_the_history_do_not_end_a_conversation(ask, worker):
+    call = {"type": "function_call", "call_id": "a", "name": "weather", "arguments": '{"ci'}
+    ask(
+        input=[
+            call,
+            {"type": "function_call_output", "call_id": "a", "output": "bad"},
+            {"role": "assistant", "content": "Oh"},
+        ]
+    )
+    first, *_, last = sent(worker)["messages"]
+    assert (first["tool_calls"][0]["function"]["arguments"], last["role"]) == ('{"input": "{\\"ci"}', "user")
+
+
+def test_the_clients_own_tool_search_is_offered_and_a_tool_without_a_schema_is_refused(ask):
+    search = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
+    (item,) = ask(played(calling("tool_search", '{"query": "x"}'), finish="tool_calls"), tools=[search]).output
+    assert (item.type, item.arguments) == ("tool_search_call", {"query": "x"})
+    with pytest.raises(openai.BadRequestError, match="local_shell"):
+        ask(tools=[{"type": "local_shell"}])
+
+
 def test_a_websocket_is_declined_with_the_status_that_makes_codex_fall_back(hostler):
     assert (
         hostler.http.get("/v1/responses", headers={"connection": "Upgrade", "upgrade": "websocket"}).status_code == 426

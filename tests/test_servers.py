@@ -97,3 +97,11 @@ def test_a_second_hostler_is_attached_with_its_formats(lab):
         assert (text_of(reply), reply.headers["x-hostler-format"]) == ("one two three", kind)
     assert [inner.metric("requests_total", format=kind) for kind in ("mlx", "gguf")] == [2, 1]
     assert outer.metric("generation_tokens_total") == 9
+
+
+def test_a_limit_that_a_server_has_no_room_for_is_lifted(lab):
+    server = lab.scripted().run()
+    hostler = lab.hostler(servers={"box": server.url})
+    refusal = {"status": 400, "body": {"error": {"message": "'max_tokens' is too large: 32000."}}, "once": "x"}
+    assert hostler.chat(max_tokens=32000, script=refusal).status_code == 200
+    assert [request["body"].get("max_tokens") for request in server.seen("request")] == [32000, None]

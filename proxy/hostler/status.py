@@ -15,6 +15,9 @@ def _variant(variant: Variant) -> dict[str, Any]:
     return {
         "format": variant.format,
         "quantization": variant.info.quantization if variant.info else None,
+        "bits_per_weight": round(variant.info.bits_per_weight, 2) if variant.info else None,
+        "pins": variant.pins,
+        "key": variant.key,
         "engine": variant.adapter.name if variant.adapter else None,
         "source": variant.origin,
         "context": variant.context,
@@ -39,7 +42,7 @@ def worker_status(worker: Worker) -> dict[str, Any]:
         "state": worker.state,
         "pid": worker.pid,
         "in_flight": worker.in_flight,
-        "parallel": variant.parallel,
+        "parallel": worker.parallel,
         "context": variant.context,
         "memory_bytes": variant.footprint.of(1) if first else variant.footprint.each,
     }

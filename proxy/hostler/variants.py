@@ -41,11 +41,20 @@ class Variant:
     footprint: Footprint = Footprint()  # noqa: RUF009 - frozen
     settled: bool = False  # a worker runs with this context, so the budget leaves it as it is
     too_large: bool = False  # for the memory budget
+    by_speed: bool = False  # `prefer: fastest`
     rank: int = 0  # a lower one is preferred, and equal ones share the load
 
     @property
     def pins(self) -> tuple[str, ...]:
-        return (self.format, self.info.quantization.lower()) if self.info else (self.format,)
+        runner = self.server.name if self.server else self.adapter.name if self.info and self.adapter else ""
+        return tuple(filter(None, (self.format, self.info.quantization.lower() if self.info else "", runner.lower())))
+
+    @property
+    def key(self) -> str:
+        """What its measured speed is filed under."""
+        return f"{self.model} {self.adapter.name if self.adapter else ''} {self.origin}".encode(
+            errors="replace"
+        ).decode()
 
     @property
     def label(self) -> str:

@@ -35,7 +35,9 @@ class Ability(StrEnum):
     ECHO = "take `echo` or `suffix`"
     JSON_BESIDE_TOOLS = "offer tools beside a response_format"
     LOGPROBS_BESIDE_TOOLS = "report logprobs beside tools"
-    LLAMA_SAMPLING = "take llama.cpp's own `grammar` and samplers, such as mirostat and DRY"
+    LLAMA_SAMPLING = (
+        "take llama.cpp's own `grammar` and samplers, such as mirostat, DRY, `typical_p` and `repeat_last_n`"
+    )
     XTC = "sample with XTC"
     SERVICES = "take `functions`, `best_of`, `dimensions`, `min_tokens`, `web_search_options`, audio or guided decoding"
     CONTINUE = "continue an assistant message (a command or a server needs `continues: true`)"
@@ -43,6 +45,10 @@ class Ability(StrEnum):
 
 
 CONTINUING = frozenset({Ability.CONTINUE, Ability.CONTINUE_REASONING})
+
+
+class Unphrasable(Exception):
+    """This engine can't do what is asked, though another might. The text completes "the worker ..."."""
 
 
 class Cause(Enum):
@@ -78,6 +84,7 @@ class Adapter:
     usage_per_choice: ClassVar[bool] = False  # a stream reports usage once for each choice, not once in all
     counts_as_it_goes: ClassVar[bool] = False  # each chunk has its token counts
     beats_each_step: ClassVar[bool] = False  # a step without text sends a comment
+    sees_alone: ClassVar[bool] = False  # a request with images stops its batching
     may_echo: ClassVar[bool] = False  # a continuation may begin with what it continues
 
     model: str  # the name that the worker knows it by

@@ -1,17 +1,23 @@
 """What the three engines share, so that a request means the same on each."""
 
+import hashlib
+import os
 import shlex
 import sys
+import uuid
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
+from pathlib import Path
 from typing import ClassVar
 
 from ..machine import Gpu
-from ..models.info import Format, ModelInfo, Task
-from ..models.memory import Footprint
+from ..models.gguf import shards
+from ..models.info import Format, ModelError, ModelInfo, Task
+from ..models.memory import Footprint, kv_cache_bytes
 from .adapter import CONTINUING, EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Ability, Fields, Probe, Program
 from .phrasing import narrowed_tools, plain_messages, template_variables, without_nulls
 from .tool_template import with_tools
@@ -28,6 +34,7 @@ class Engine(Program):
     tasks: ClassVar[frozenset[Task]]
     chat_abilities: ClassVar[frozenset[Ability]]
     template_variable: ClassVar[str] = "HOSTLER_CHAT_TEMPLATE"  # in the environment, so that `args` can override it
+    pools_prefixes: ClassVar[bool] = False  # a request can reuse any conversation's prefix, not only its slot's
     counts_as_it_goes = True
 
     info: ModelInfo
@@ -43,6 +50,28 @@ class Engine(Program):
     @classmethod
     @abstractmethod
     def install_line(cls) -> str: ...
+
+    @classmethod
+    @abstractmethod
+    def build(cls, env: Mapping[str, str]) -> str:
+        """Changes whenever the engine does."""
+
+    def cache_key(self, env: Mapping[str, str]) -> str:
+        """A saved KV cache is good only for the same weights, engine and settings. Context and slots don't matter."""
+        path = self.info.path
+        files = [path]
+        with suppress(OSError, ModelError):
+            files = sorted(path.glob("[!.]*.*")) if path.is_dir() else shards(path)
+        named = [file for word in self.args if os.path.isfile(file := Path(word))]  # noqa: PTH113 - such as a LoRA
+        facts = (self.name, self.build(env), [stamp(file) for file in (*files, *named)], self.kv_bits, self.args)
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
+
+    def saved_bytes(self, tokens: int) -> int:
+        return kv_cache_bytes(self.info.shape, tokens, self.kv_bits)
+
+    def conversations(self, batch: int) -> int:
+        """How many a worker keeps cached."""
+        return batch
 
     @property
     def slots(self) -> int:
@@ -106,6 +135,21 @@ OUR_WORKERS_ABILITIES = frozenset(
         Ability.LOGPROBS_BESIDE_TOOLS,
     }
 )
+
+
+def stamp(file: Path) -> str:
+    try:
+        status = file.stat()
+    except OSError:
+        return uuid.uuid4().hex  # matches nothing
+    return f"{file.resolve()} {status.st_size} {status.st_mtime_ns}"
+
+
+def package_versions(*names: str) -> str:
+    """From the names of their .dist-info folders. importlib.metadata would cost the proxy some megabytes."""
+    return " ".join(
+        each.name for folder in sys.path for name in names for each in Path(folder).glob(f"{name}-*.dist-info")
+    )
 
 
 def worker_command(module: str) -> list[str]:

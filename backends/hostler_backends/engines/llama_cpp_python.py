@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from ..models.info import Task
 from ..models.memory import MIB, Footprint, kv_cache_bytes
-from .engine import OUR_WORKERS_ABILITIES, pip_install, worker_command
+from .engine import OUR_WORKERS_ABILITIES, package_versions, pip_install, worker_command
 from .llama_cpp import LlamaCppEngine
 
 _RUNTIME = 110 * MIB
@@ -27,6 +27,10 @@ class LlamaCppPython(LlamaCppEngine):
     @classmethod
     def install_line(cls) -> str:
         return pip_install("llama-cpp-python>=0.3.38,<0.4", "llguidance")
+
+    @classmethod
+    def build(cls, env: Mapping[str, str]) -> str:
+        return package_versions("llama_cpp_python")
 
     @property
     def slots(self) -> int:

@@ -5,11 +5,13 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from ..machine import Gpu
 from ..models.info import Task
 from ..models.memory import MIB, Footprint, kv_cache_bytes
 from .adapter import CONTINUING, Ability, Fields, decoded
+from .engine import stamp
 from .llama_cpp import BATCH, LlamaCppEngine
 from .llama_server_api import LlamaServerApi, in_its_terms
 
@@ -45,6 +47,10 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
         conda = next(filter(shutil.which, ("micromamba", "mamba")), "conda")
         return f"{conda} install -c conda-forge llama.cpp"
 
+    @classmethod
+    def build(cls, env: Mapping[str, str]) -> str:
+        return stamp(Path(shutil.which("llama-server", path=env.get("PATH")) or ""))
+
     @cached_property
     def abilities(self) -> frozenset[Ability]:
         lacking = set(CONTINUING) if "--no-prefill-assistant" in self.args else set()
@@ -67,10 +73,10 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
         if self.info.task is not Task.CHAT:
             words += ["--embeddings" if self.info.task is Task.EMBED else "--reranking"]
             words += ["--batch-size", self.context, "--ubatch-size", self.context]  # an input can't span batches
-        elif (
-            self.gpu is not Gpu.DISCRETE
-        ):  # it reports, decodes and cancels between batches. More helps only several GPUs
+        elif self.gpu is not Gpu.DISCRETE:
+            # It reports, decodes and cancels only between batches, and larger ones help only across several GPUs.
             words += ["--batch-size", BATCH]
+        words += ["--slot-save-path", Path(address).parent]
         if self.info.projector:
             words += ["--mmproj", self.info.projector]
         if self.kv_bits in (4, 8):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .adapter import Adapter, Cause, Fields, decoded
-from .phrasing import narrowed_tools, template_variables
+from .adapter import Adapter, Cause, Fields, Unphrasable, decoded
+from .phrasing import narrowed_tools, plain_messages, template_variables
 
 # It answers 500 for all of these, and only the words tell them from a failure of its own.
 _CAUSES = {
@@ -20,6 +20,8 @@ _CAUSES = {
 }
 _LONGEST_REPEAT = 1000  # its grammars refuse about twice as many
 _BOUNDS = ("maxLength", "minLength", "maxItems", "minItems")
+_CLASSES = {r"\d": "0-9", r"\w": "A-Za-z0-9_", r"\s": " "}
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]")
 _MAY_NEED_RELAXING = re.compile(rb'"(?:pattern|m(?:ax|in)(?:Length|Items))"')
 
 
@@ -30,7 +32,15 @@ class LlamaServerApi(Adapter):
     may_echo = True  # it differs between builds
 
     def phrase(self, fields: Fields) -> Fields:
-        return in_its_terms({**fields, "model": self.model, **narrowed_tools(fields), **template_variables(fields)})
+        return in_its_terms(
+            {
+                **fields,
+                "model": self.model,
+                **plain_messages(fields),
+                **narrowed_tools(fields),
+                **template_variables(fields),
+            }
+        )
 
     def cause(self, error: Mapping[str, Any]) -> Cause | None:
         message = str(error.get("message"))
@@ -43,6 +53,8 @@ def in_its_terms(fields: Fields) -> Fields:
     wanted = decoded(fields, "response_format", {})
     if wanted.get("type", "text") != "text" and not (wanted.get("json_schema") or wanted).get("schema"):
         fields["response_format"] = {"type": "json_object", "schema": {"type": "object"}}  # else it follows nothing
+    elif "response_format" in fields:
+        fields["response_format"] = _relaxed(wanted, may_drop=False)
     if decoded(fields, "logprobs") is True:
         fields["top_logprobs"] = decoded(fields, "top_logprobs") or 1  # at 0 it reports none, and by default 20
     elif decoded(fields, "logprobs") is not False and decoded(fields, "logprobs") == 0:
@@ -59,16 +71,28 @@ def in_its_terms(fields: Fields) -> Fields:
     return fields
 
 
-def _relaxed(schema: Any) -> Any:
-    """Without the bounds and patterns that would make it refuse a whole request for one tool."""
+def _relaxed(schema: Any, may_drop: bool = True) -> Any:
+    """Its grammars fail on some bounds and patterns. A tool can do without them; a reply's format can't."""
     if isinstance(schema, list):
-        return [_relaxed(each) for each in schema]
+        return [_relaxed(each, may_drop) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    return {key: _relaxed(value) for key, value in schema.items() if not _too_hard(key, value)}
+    if isinstance(pattern := schema.get("pattern"), str):
+        schema = {**schema, "pattern": _ESCAPE_OR_CLASS.sub(_spelled_out, pattern)}
+    hard = [key for key, value in schema.items() if _too_hard(key, value)]
+    if hard and not may_drop:
+        limits = f"bounds up to {_LONGEST_REPEAT}, and patterns from ^ to $ without look-arounds"
+        raise Unphrasable(f"can't follow this schema's `{hard[0]}`. It takes {limits}.")
+    return {key: _relaxed(value, may_drop) for key, value in schema.items() if key not in hard}
+
+
+def _spelled_out(match: re.Match[str]) -> str:
+    if match[0].startswith("["):
+        return re.sub(r"\\.", lambda escape: _CLASSES.get(escape[0], escape[0]), match[0])
+    return f"[{_CLASSES[match[0]]}]" if match[0] in _CLASSES else match[0]
 
 
 def _too_hard(key: str, value: Any) -> bool:
     if key == "pattern" and isinstance(value, str):
-        return not re.fullmatch(r"\^[^\\]*\$", value) or "(?" in value
+        return not re.fullmatch(r"\^(?:[^\\]|\\[nt.()\[\]{}|*+?])*\$", value) or "(?" in value
     return key in _BOUNDS and isinstance(value, int | float) and value > _LONGEST_REPEAT

@@ -9,8 +9,9 @@ from ..machine import Gpu
 from ..models.info import Format, Task
 from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
 from .adapter import Ability
-from .engine import OUR_WORKERS_ABILITIES, Engine, pip_install, worker_command
+from .engine import OUR_WORKERS_ABILITIES, Engine, package_versions, pip_install, worker_command
 
+_CONVERSATIONS = 10
 _RUNTIME = 170 * MIB
 _BUFFER_CACHE = 64 * MIB  # freed buffers that MLX may keep; by default it keeps them all
 
@@ -20,7 +21,7 @@ class MlxLm(Engine):
     name = "mlx-lm"
     format = Format.MLX
     tasks = frozenset({Task.CHAT})
-    beats_each_step = True
+    beats_each_step = sees_alone = pools_prefixes = True
     chat_abilities = OUR_WORKERS_ABILITIES | {Ability.IMAGES, Ability.XTC}
 
     @classmethod
@@ -33,15 +34,23 @@ class MlxLm(Engine):
             "mlx-lm>=0.32.2,<0.33", "mlx>=0.32.2" if sys.platform == "darwin" else "mlx[cpu]>=0.32.2", "llguidance"
         )
 
+    @classmethod
+    def build(cls, env: Mapping[str, str]) -> str:
+        return package_versions("mlx", "mlx_lm")
+
+    def conversations(self, batch: int) -> int:
+        return max(batch, _CONVERSATIONS)
+
     @property
     def sees_images(self) -> bool:
-        return super().sees_images and self.info.architecture.startswith(
-            "muse"
-        )  # it reads other models' text part only
+        """Of other models it loads only the text part."""
+        return super().sees_images and self.info.architecture.startswith("muse")
 
     @property
     def slots(self) -> int:
-        return 1 if self.kv_bits in (4, 8) else self.parallel  # it doesn't batch with a quantised cache
+        """It doesn't batch with a quantised cache or a draft model. Nor with some caches, which only a worker knows."""
+        alone = self.kv_bits in (4, 8) or any(word.startswith(("--kv-bits", "--draft-model")) for word in self.args)
+        return 1 if alone else self.parallel
 
     @property
     def _step(self) -> int:
@@ -70,6 +79,12 @@ class MlxLm(Engine):
         words: list[object] = ["--socket", address, "--context", self.context, "--model", self.info.path]
         words += ["--decode-concurrency", self.slots, "--prompt-concurrency", self.slots, "--log-level", "WARNING"]
         words += ["--prefill-step-size", self._step, "--buffer-cache", _BUFFER_CACHE, "--kept-bytes", self._one_cache]
+        words += [
+            "--shared-step-size",
+            max(self._step // 4, 1),
+            "--prompt-cache-size",
+            3 * self.conversations(self.slots),
+        ]
         if self.kv_bits in (4, 8):
             words += ["--kv-bits", self.kv_bits, "--quantized-kv-start", 0]
         return [*worker_command("mlx_worker"), *map(str, words), *self.args]

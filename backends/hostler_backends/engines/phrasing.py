@@ -13,20 +13,39 @@ def without_nulls(fields: Fields) -> Fields:
 
 
 def plain_messages(fields: Fields) -> Fields:
-    """They are decoded only if they may hold a null, or reasoning under its other name."""
-    raw = fields.get("messages")
-    if not isinstance(raw, msgspec.Raw) or not any(word in bytes(raw) for word in (b"null", b'"reasoning"')):
+    """With no nulls, reasoning under one name, and one system message at most, which is what all templates take."""
+    if not isinstance(raw := fields.get("messages"), msgspec.Raw):
         return {}
-    messages = [{"content": None, **without_nulls(each)} for each in _MESSAGES.decode(raw)]
-    for message in messages:
+    messages: list[Fields] = []
+    for given in _MESSAGES.decode(raw):
+        message = {"content": None, **without_nulls(given), "role": decoded(given, "role")}
         if "reasoning" in message:
             message.setdefault("reasoning_content", message.pop("reasoning"))
+        if message["role"] not in ("system", "developer"):
+            messages.append(message)
+        elif (
+            messages and messages[-1]["role"] != "assistant"
+        ):  # in place, because at the top it would change the prefix
+            messages[-1]["content"] = _joined(decoded(messages[-1], "content"), decoded(message, "content"))
+        else:
+            messages.append({**message, "role": "user" if messages else "system"})
     return {"messages": messages}
+
+
+def _joined(*contents: str | list[Fields] | None) -> str | list[Fields]:
+    parts = [
+        part
+        for each in contents
+        if each
+        for part in ([{"type": "text", "text": each}] if isinstance(each, str) else each)
+    ]
+    return "\n\n".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
 
 
 def template_variables(fields: Fields, **more: object) -> Fields:
     """Templates decide about reasoning, and see only their own variables."""
-    if effort := decoded(fields, "reasoning_effort"):
+    nested = decoded(fields, "reasoning")  # OpenRouter's spelling
+    if effort := decoded(fields, "reasoning_effort") or (isinstance(nested, dict) and nested.get("effort")):
         more |= {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
     return {"chat_template_kwargs": {**more, **decoded(fields, "chat_template_kwargs", {})}} if more else {}
 

@@ -54,7 +54,7 @@ def callable_tools(body: Body) -> list[Body]:
 
 
 def _message(given: Body) -> Body:
-    message = {**given, "role": "system" if given["role"] == "developer" else given["role"]}
+    message = dict(given)
     parts = given.get("content") or ""
     if isinstance(parts, list) and all(part["type"] == "text" for part in parts):
         parts = "\n".join(part["text"] for part in parts)
@@ -70,5 +70,7 @@ def _call(call: Body) -> Body:
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
-        raise Refusal("The `arguments` of an earlier tool call are not JSON. Send them as the model did.") from None
+        raise Refusal(
+            "The `arguments` of an earlier tool call are not JSON. Correct them, or leave that call out."
+        ) from None
     return {**call, "function": {**function, "arguments": arguments}}

@@ -1,7 +1,7 @@
-"""Holds a reply to a JSON schema or to a tool call, with llguidance. Its reasoning stays free."""
+"""Holds a reply to a JSON schema, or its calls to their tools' schemas, with llguidance. Its reasoning stays free."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -17,71 +17,79 @@ _SPACE = "SPACE: /[ \\n]{1,2}/"
 
 def constrain(model: Model, body: Body, opening: Opening) -> "Constraint | None":
     wanted, markup = body.get("response_format", {}), model.markup
-    must_call = calls_tools(body) and body.get("tool_choice") == "required"
-    if not must_call and wanted.get("type", "text") == "text":
+    tools = callable_tools(body) if markup.call and calls_tools(body) else []
+    must_call = bool(tools) and body.get("tool_choice") == "required"
+    has_format = wanted.get("type", "text") != "text" and not must_call
+    checks_calls = markup.parse_call is parse_json_call and (
+        must_call or any(t["function"].get("strict") for t in tools)
+    )
+    if not (must_call or has_format or checks_calls):
         return None
-    if markup.first_part or wanted.get("type") == "structural_tag":
-        raise unsupported("This engine can't hold this model's format to that `response_format` or `tool_choice`.")
-    call = model.tokens(markup.call[0]) if markup.call and calls_tools(body) else []
-    if must_call:
-        grammar = _calls(callable_tools(body)) if markup.parse_call is parse_json_call else None
-        return Constraint(model, opening, grammar, forced=call)
+    if markup.first_part:
+        raise unsupported("This engine can't hold this model's format to a `response_format` or a `tool_choice`.")
+    if has_format and body.get("messages", [{}])[-1].get("role") == "assistant":
+        raise unsupported("This engine can't continue an assistant message under a `response_format`.")
     schema = (wanted.get("json_schema") or wanted).get("schema") or {"type": "object"}
-    return Constraint(model, opening, f"start: SPACE? value\nvalue: {_json(schema)}\n{_SPACE}", escapes=call[:1])
+    reply = _matcher(model, f"start: SPACE? value\nvalue: {_json(schema)}\n{_SPACE}") if has_format else None
+    calls = _matcher(model, _calls(tools)) if checks_calls else None
+    return Constraint(model, opening, reply, calls, may_call=bool(tools), must_call=must_call)
 
 
 class Constraint:
-    """First come the `forced` tokens, then the grammar. A reply that begins with one of the `escapes` is free."""
+    """A reply that may call tools is held to its format only if it doesn't begin with a call."""
 
-    def __init__(
-        self,
-        model: Model,
-        opening: Opening,
-        grammar: str | None,
-        forced: Sequence[int] = (),
-        escapes: Sequence[int] = (),
-    ) -> None:
-        self._guide, self._size = model.guide, model.guide.vocab_size
-        self._matcher: Any = grammar and _matcher(model, grammar)
-        self._forced, self._escapes = list(forced), list(escapes)
-        start, end = (model.tokens(marker) for marker in model.markup.think) if model.markup.think else ([], [])
-        self._think_start, self._think_end = start[:1] if opening.may_think else [], end
-        self._thought: list[int] | None = [] if opening.part == REASONING else None  # None outside reasoning
+    def __init__(self, model: Model, opening: Opening, reply: Any, calls: Any, may_call: bool, must_call: bool) -> None:
+        markup, self._guide = model.markup, model.guide
+        self._think, self._call = markup.think or ("", ""), markup.call or ("", "")
+        self._matcher, self._calls = reply, calls  # the one in force, and the one for each call
+        self._forced = model.tokens(self._call[0]) if must_call else []
+        self._think_start = model.tokens(self._think[0])[:1] if opening.may_think else []
+        self._call_start = model.tokens(self._call[0])[:1] if may_call and not must_call else []
+        self._call_end: list[int] = model.tokens(self._call[1])[:1]
+        self._thinking, self._in_call, self._tail = opening.part == REASONING, False, b""
 
     def allowed(self) -> Any:
         """For each token, whether it may come next; None if all may."""
-        if self._thought is not None or not (self._forced or self._matcher):
+        if self._thinking or not (self._forced or self._matcher):
             return None
         if self._forced:
-            mask = numpy.zeros(self._size, bool)
+            mask = numpy.zeros(self._guide.vocab_size, bool)
         else:
             bits = numpy.frombuffer(self._matcher.compute_bitmask(), "u1")
-            mask = numpy.unpackbits(bits, bitorder="little")[: self._size].astype(bool)
-        mask[[*self._forced[:1], *self._think_start, *self._escapes]] = True
+            mask = numpy.unpackbits(bits, bitorder="little")[: self._guide.vocab_size].astype(bool)
+        mask[[*self._forced[:1], *self._exits()]] = True
         return mask
 
     def take(self, token: int) -> None:
-        if self._thought is not None:
-            self._thought.append(token)
-            if self._thought[-len(self._think_end) :] == self._think_end:
-                self._thought = None
+        piece = self._guide.decode_bytes([token])
+        self._tail = (self._tail + piece)[-100:]
+        if self._thinking or token in self._think_start:
+            self._thinking, self._think_start = not self._ends_with(self._think[1]), []
             return
-        if token in self._think_start:
-            self._thought, self._think_start = [], []
-            return
-        if token in self._escapes:
-            self._matcher = None
+        if token in self._exits():
+            self._matcher, self._in_call = None, False
         elif self._forced:
             self._forced.pop(0)
         elif self._matcher:
             self._matcher.consume_token(token)
-        if self._guide.decode_bytes([token]).strip():
-            self._think_start, self._escapes = [], []
+        if piece.strip():
+            self._think_start, self._call_start = [], []
+        if self._calls and not self._matcher and self._ends_with(self._call[0]):
+            self._matcher, self._in_call = self._calls.deep_copy(), True
 
     def check(self) -> None:
         """llguidance ends a reply whose grammar has become too costly, and that must not look like a whole one."""
         if self._matcher and self._matcher.is_error():
             raise Refusal(f"The schema was too complex to follow: {self._matcher.get_error().splitlines()[0]}")
+
+    def _exits(self) -> list[int]:
+        """The tokens that leave the grammar."""
+        if self._in_call:
+            return self._call_end if self._matcher.is_accepting() else []
+        return [*self._think_start, *self._call_start]
+
+    def _ends_with(self, marker: str) -> bool:
+        return self._tail.rstrip().endswith(marker.encode())
 
 
 def needs_llguidance(build: Callable[[], Any]) -> Any:
@@ -92,22 +100,24 @@ def needs_llguidance(build: Callable[[], Any]) -> Any:
 
 
 def _matcher(model: Model, grammar: str) -> Any:
+    guide = model.guide
     from llguidance import LLMatcher
 
-    matcher = LLMatcher(model.guide, LLMatcher.grammar_from_lark(grammar), log_level=0)
+    matcher = LLMatcher(guide, LLMatcher.grammar_from_lark(grammar), log_level=0)
     if matcher.is_error():
-        raise Refusal(f"This JSON schema can't be followed: {matcher.get_error().splitlines()[0][:300]}")
+        raise unsupported(f"This JSON schema can't be followed: {matcher.get_error().splitlines()[0][:300]}")
     return matcher
 
 
 def _calls(tools: list[Body]) -> str:
-    """A call ends with the reply, which stands for its end marker."""
-    functions = [tool["function"] for tool in tools]
-    heads = (json.dumps(f'{{"name": {json.dumps(each["name"])}, "arguments": ') for each in functions)
-    ways = " | ".join(f"{head} arguments{number}" for number, head in enumerate(heads))
-    rules = (f"arguments{n}: {_json(each.get('parameters') or {'type': 'object'})}" for n, each in enumerate(functions))
-    return "\n".join((f'start: SPACE? ({ways}) "}}" SPACE?', *rules, _SPACE))
+    """It is lenient, so that one tool with a keyword that llguidance lacks doesn't cost all the others."""
+    ways, rules = [], []
+    for number, function in enumerate(tool["function"] for tool in tools):
+        head = f'{{"name": {json.dumps(function["name"])}, "arguments": '
+        ways.append(f"{json.dumps(head)} arguments{number}")
+        rules.append(f"arguments{number}: {_json(function.get('parameters') or {'type': 'object'}, lenient=True)}")
+    return "\n".join((f'start: SPACE? ({" | ".join(ways)}) "}}" SPACE?', *rules, _SPACE))
 
 
-def _json(schema: Body) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _STYLE})}"
+def _json(schema: Body, lenient: bool = False) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': {**_STYLE, 'lenient': lenient}})}"

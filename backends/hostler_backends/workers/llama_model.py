@@ -5,9 +5,11 @@ Its own completion calls report no usage in a stream and can't be stopped during
 
 import codecs
 import ctypes
+import os
 import secrets
 from collections.abc import Generator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import llama_cpp
@@ -35,6 +37,8 @@ _NOT_JSON_CALLS = ("<function=", "<arg_key>")
 
 
 class LlamaModel:
+    batch = 1
+
     def __init__(self, chat_template: str | None = None, **options: Any) -> None:
         self._llama = llama = Llama(**options)
         self._context: int = options["n_ctx"]  # llama.cpp rounds its own up
@@ -56,6 +60,24 @@ class LlamaModel:
             return lltokenizer_from_vocab(self._vocabulary, eos_token=ends)
 
         return needs_llguidance(build)
+
+    def save(self, slot: int, file: Path) -> int:
+        llama = self._llama
+        tokens = (llama_cpp.llama_token * llama.n_tokens)(*llama._input_ids)
+        written = llama_cpp.llama_state_seq_save_file(llama.ctx, os.fsencode(file), 0, tokens, len(tokens))
+        return len(tokens) if written else 0
+
+    def restore(self, slot: int, file: Path) -> int:
+        llama, count = self._llama, ctypes.c_size_t()
+        tokens = (llama_cpp.llama_token * self._context)()
+        llama.reset()
+        if not llama_cpp.llama_state_seq_load_file(
+            llama.ctx, os.fsencode(file), 0, tokens, len(tokens), ctypes.byref(count)
+        ):
+            raise Refusal("The cache can't be read.")
+        llama.n_tokens = count.value
+        llama.input_ids[: count.value] = tokens[: count.value]
+        return count.value
 
     def render(self, body: Body) -> str:
         return self._chat_prompt(body)[0]

@@ -1,7 +1,8 @@
 """A model on mlx-lm, whose generation thread does the batching and keeps the prompt caches."""
 
 from collections.abc import Generator as Steps
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from mlx_lm import server
@@ -18,6 +19,18 @@ from .model import Body, Generation, Job, Step, unsupported
 class MlxModel:
     def __init__(self, generator: Generator, context: int) -> None:
         self._generator, self._context = generator, context
+        self._prompts: dict[int, list[int]] = {}  # the last one of each slot
+
+    @property
+    def batch(self) -> int:
+        self._generator.loaded.wait()
+        return self._generator.batch
+
+    def save(self, slot: int, file: Path) -> int:
+        return self._generator.run(partial(self._generator.save, self._prompts.get(slot, []), file))
+
+    def restore(self, slot: int, file: Path) -> int:
+        return self._generator.run(partial(self._generator.restore, file))
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -83,6 +96,8 @@ class MlxModel:
             else:
                 result = tokenize(tokenizer, server.CompletionRequest("text", body["prompt"], [], None, None))
             generation.prompt_tokens, order.max_tokens = len(result[0]), job.limit(result[0], self._context)
+            if "id_slot" in body and result[-1] is None:  # with images, a cache is not filed under its tokens
+                self._prompts[body["id_slot"]] = list(result[0])
             constraint = constrain(self, body, generation.opening)
             if constraint and self._generator.model_provider.draft_model:
                 raise unsupported("mlx-lm can't follow a schema with a draft model.")

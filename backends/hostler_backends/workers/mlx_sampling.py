@@ -16,7 +16,7 @@ def sampler(body: Body, vocabulary: int, protected: list[int]) -> Any:
     top_k = int(body["top_k"]) if body["top_k"] < vocabulary else 0
     top_p = max(top_p, 1e-6)  # to mlx-lm, 0 is "off"
     xtc = {name: float(body[name]) for name in ("xtc_probability", "xtc_threshold") if name in body}
-    if not all(0 <= value <= 0.5 + 0.5 * (name == "xtc_probability") for name, value in xtc.items()):
+    if not (0 <= xtc.get("xtc_probability", 0) <= 1 and 0 <= xtc.get("xtc_threshold", 0) <= 0.5):
         raise ValueError("`xtc_probability` goes from 0 to 1, and `xtc_threshold` from 0 to 0.5.")
     if "seed" not in body or heat == 0:
         xtc = {"xtc_threshold": 0.1, **xtc}

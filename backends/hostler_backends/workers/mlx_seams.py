@@ -1,12 +1,17 @@
 """mlx-lm's generation thread, bent to our needs. Everything that touches its private names is in this file."""
 
+import json
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from queue import SimpleQueue
 from threading import Event
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm import server
+from mlx_lm.models.cache import can_trim_prompt_cache, load_prompt_cache, save_prompt_cache
 
 _SEAMS = {
     server: ("_make_sampler", "_make_logits_processors", "BatchGenerator"),
@@ -64,11 +69,11 @@ class PromptCache(server.LRUPromptCache):  # type: ignore[misc]
 
 
 class Generator(server.ResponseGenerator):  # type: ignore[misc]
-    def __init__(self, provider: Any, kept_bytes: int) -> None:
+    def __init__(self, provider: Any, kept_bytes: int, shared_step: int) -> None:
         self.loaded = Event()
         server._make_sampler = lambda order, tokenizer: order.sampler
         server._make_logits_processors = lambda order: order.processors
-        server.BatchGenerator = _batches_of(self)
+        server.BatchGenerator = _batches_of(self, shared_step)
         super().__init__(provider, PromptCache(provider.cli_args.prompt_cache_size, kept_bytes))
         self._time_budget = server.TimeBudget(_TURN_SECONDS)
 
@@ -77,9 +82,44 @@ class Generator(server.ResponseGenerator):  # type: ignore[misc]
         order.num_draft_tokens = self.cli_args.num_draft_tokens
         self.requests.put((order, server.CompletionRequest("chat", "", messages, None, None), order))
 
+    @property
+    def batch(self) -> int:
+        batches = self.model_provider.is_batchable and self.cli_args.kv_bits is None
+        return int(self.cli_args.decode_concurrency) if batches else 1
+
+    def run(self, chore: Callable[[], int]) -> int:
+        """Has the generation thread do it, which alone may touch the caches."""
+        outcome: Future[int] = Future()
+        self.requests.put((outcome, chore, None))
+        return outcome.result()
+
+    def save(self, prompt: list[int], file: Path) -> int:
+        model, trie = self.model_provider.model_key, self.prompt_cache._trie
+        found = trie.search(model, prompt)
+        longer = found.exact or (found.longer if found.common_prefix > len(prompt) // 2 else None)
+        # A cache that can't be rewound is more useful from before the reply, which a template may rewrite.
+        if longer and found.shorter and not can_trim_prompt_cache(trie.get(model, longer).prompt_cache):
+            longer = None
+        if tokens := longer or found.shorter or []:
+            save_prompt_cache(str(file), trie.get(model, tokens).prompt_cache, {"tokens": json.dumps(tokens)})
+        return len(tokens)
+
+    def restore(self, file: Path) -> int:
+        cache, metadata = load_prompt_cache(str(file), return_metadata=True)
+        mx.eval([layer.state for layer in cache])  # loading is lazy, and the file may go
+        self.prompt_cache.insert_cache(self.model_provider.model_key, tokens := json.loads(metadata["tokens"]), cache)
+        return len(tokens)
+
     def _next_request(self, timeout: float | None = None) -> Any:
         self.loaded.set()
-        return super()._next_request(timeout)
+        request = super()._next_request(timeout)
+        if not (request and isinstance(request[0], Future)):
+            return request
+        try:
+            request[0].set_result(request[1]())
+        except Exception as error:
+            request[0].set_exception(error)
+        return None
 
     def _tokenize(self, tokenizer: Any, request: Any, order: Order) -> Any:
         """The last step whose errors cost only this request; after it they kill the generation thread."""
@@ -93,8 +133,14 @@ class Generator(server.ResponseGenerator):  # type: ignore[misc]
         super()._serve_single(request, stream)
 
 
-def _batches_of(generator: Generator) -> type:
+def _batches_of(generator: Generator, shared_step: int) -> type:
     class Batches(server.BatchGenerator):  # type: ignore[misc]
+        def next(self) -> Any:
+            """Those who are decoding get a token between slices, so smaller slices hold them up less."""
+            lone_step = generator.cli_args.prefill_step_size
+            self.prefill_step_size = min(shared_step, lone_step) if len(self._generation_batch) else lone_step
+            return super().next()
+
         def remove(self, uids: list[int]) -> None:
             """What a cancelled or stopped request has read stays cached, for the client that sends it again."""
             for cache, tokens in super().remove(uids, return_prompt_caches=True).values():

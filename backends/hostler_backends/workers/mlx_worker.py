@@ -18,7 +18,7 @@ from .serving import Server
 
 def serve(options: argparse.Namespace, host: str, port: int, provider: Any) -> None:
     mx.set_cache_limit(options.buffer_cache)
-    generator = Generator(provider, options.kept_bytes)
+    generator = Generator(provider, options.kept_bytes, options.shared_step_size)
     Thread(target=Server(options.socket, MlxModel(generator, options.context)).serve_forever, daemon=True).start()
     generator.join()
     sys.exit("mlx-lm's generation thread has ended.")
@@ -29,7 +29,7 @@ def main() -> None:
         sys.exit(f"mlx-lm {mlx_lm.__version__} lacks {', '.join(gone)}. Install 'mlx-lm>=0.32.2,<0.33'.")
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--socket", required=True)
-    for limit in ("--context", "--buffer-cache", "--kept-bytes"):
+    for limit in ("--context", "--buffer-cache", "--kept-bytes", "--shared-step-size"):
         parser.add_argument(limit, type=int, required=True)
     options, sys.argv[1:] = parser.parse_known_args()
     if template := os.environ.get("HOSTLER_CHAT_TEMPLATE"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from .markup import Markup, Opening
@@ -79,6 +80,15 @@ class Model(Protocol):
     @property
     def guide(self) -> Any:
         """Its vocabulary, as llguidance's tokenizer."""
+
+    @property
+    def batch(self) -> int:
+        """How many requests it really runs at once."""
+
+    def save(self, slot: int, file: Path) -> int:
+        """Writes the KV cache of the last request with this `id_slot`, and returns its tokens."""
+
+    def restore(self, slot: int, file: Path) -> int: ...
 
     def render(self, body: Body) -> str: ...
 

@@ -39,6 +39,8 @@ class Reply:
             self._add(part, piece)
             self._end_part()
         self._add(*last)
+        if self._stops.met and self._parts.part == TOOL:
+            self.finish_reason = "length"  # the call is cut off, just as by the limit
         if self.finish_reason:
             self._finish()
         elif self._stops.held or self._parts.held:

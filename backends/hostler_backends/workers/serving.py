@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import socket
 import struct
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
 from typing import Any
 
@@ -40,7 +42,9 @@ class Handler(BaseHTTPRequestHandler):
         """Hostler logs the requests."""
 
     def do_GET(self) -> None:
-        self._answer(200 if self.path == "/health" else 404, {})
+        if self.path == "/props":
+            return self._answer(200, {"total_slots": self._model.batch})
+        return self._answer(200 if self.path == "/health" else 404, {})
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -50,6 +54,11 @@ class Handler(BaseHTTPRequestHandler):
             if self.path == "/tokenize":
                 return self._answer(200, {"tokens": self._model.tokens(body["content"])})
             with self._turn:
+                if asked := re.fullmatch(r"/slots/(\d+)\?action=(save|restore)", self.path):
+                    file = Path(str(self.server.server_address)).with_name(body["filename"])
+                    if asked[2] == "save":
+                        return self._answer(200, {"n_saved": self._model.save(int(asked[1]), file)})
+                    return self._answer(200, {"n_restored": self._model.restore(int(asked[1]), file)})
                 if self.path == "/v1/embeddings":
                     return self._answer(200, _embeddings(self._model, body))
                 return self._generate(body, chat=self.path == "/v1/chat/completions")

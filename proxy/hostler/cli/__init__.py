@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument(
         "source", metavar="SOURCE", help="a GGUF file, an MLX folder, a downloaded repo or a model's name"
     )
-    inspect.add_argument("--context", type=_tokens, metavar="N", help="default: what Hostler would choose")
+    inspect.add_argument("--context", type=_number, metavar="N", help="default: what Hostler would choose")
     inspect.add_argument("--kv-bits", type=int, choices=(16, 8, 4), help="bits of the KV cache; default: 16")
     pull = command("pull", "download a model from Hugging Face")
     pull.add_argument("repo", metavar="REPO[:QUANT]", help="such as unsloth/Qwen3-8B-GGUF:Q4_K_M")
@@ -63,6 +63,16 @@ def _parser() -> argparse.ArgumentParser:
         ("unload", "let a model's workers finish, and stop them"),
     ):
         command(name, summary, talks=True).add_argument("model", metavar="MODEL")
+    caches = command("caches", "show how much of the disk the saved conversations take")
+    caches.add_argument("--clear", action="store_true", help="delete them")
+    bench = command("bench", "measure each variant of some models, or any OpenAI endpoint", json=True)
+    bench.add_argument("models", nargs="+", metavar="MODEL", help="a name, perhaps with a pin, or a SOURCE")
+    bench.add_argument("--url", help="measure this endpoint instead. A key is read from $HOSTLER_API_KEY")
+    bench.add_argument("--prompt-tokens", type=_number, default=256, metavar="N", help="roughly; default: 256")
+    bench.add_argument("--output-tokens", type=_number, default=64, metavar="N", help="at most; default: 64")
+    bench.add_argument("--rounds", type=_number, default=2, metavar="N", help="at each level; default: 2")
+    levels = "requests at once; default: 1,2,4,8"
+    bench.add_argument("--concurrency", type=_levels, default=[1, 2, 4, 8], metavar="N,...", help=levels)
     status = command("status", "show a running Hostler's workers", talks=True, json=True)
     status.add_argument("--watch", action="store_true", help="keep it up to date")
     return parser
@@ -75,10 +85,17 @@ def _address(text: str) -> Address:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _tokens(text: str) -> int:
+def _number(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) <= 2**24):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens, such as 8192.")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0.")
     return int(text)
+
+
+def _levels(text: str) -> list[int]:
+    levels = sorted({_number(each.strip()) for each in text.split(",")})
+    if levels[-1] > 256:
+        raise argparse.ArgumentTypeError("more than 256 at once would only fill the queue.")
+    return levels
 
 
 class _Version(argparse.Action):

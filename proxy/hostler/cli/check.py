@@ -42,8 +42,6 @@ def run(arguments: Namespace) -> None:
             out.print(text(f"{model.name} also answers to {', '.join(model.aliases)}."))
     for name, server in settings.servers.items():
         out.print(text(f"The models of the server {name} ({server.url}) are served while it is up."))
-    for notice in settings.notices:
-        out.print(text(notice))
     configured = (each for name in settings.models for each in catalog.models[name].variants)
     broken = [each for each in configured if each.problem and not (each.server or missing_repo(each))]
     if broken:

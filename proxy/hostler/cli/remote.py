@@ -18,20 +18,24 @@ class Remote:
             settings = load_settings(arguments.config)
             url = str(settings.listen.for_clients)
             key = key or next(iter(settings.api_keys), "")
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._headers = {b"authorization": f"Bearer {key}".encode()} if key else {}
+
+    def client(self, timeout: float | None) -> httpx.Client:
+        """Proxy settings are for the internet, and would send a request for localhost astray."""
+        transport = httpx.HTTPTransport(limits=httpx.Limits(max_connections=None))
+        return httpx.Client(base_url=self.url, headers=self._headers, mounts={"all://": transport}, timeout=timeout)
 
     def call(self, method: str, path: str, body: object = None, timeout: float | None = 10) -> Any:
         try:
-            # Proxy settings are for the internet, and would send a request for localhost astray.
-            with httpx.Client(mounts={"all://": httpx.HTTPTransport()}, timeout=timeout) as client:
-                reply = client.request(method, self._url + path, json=body, headers=self._headers)
+            with self.client(timeout) as client:
+                reply = client.request(method, path, json=body)
             answer = reply.json()
             if reply.is_success:
                 return answer
             problem = "It needs a key: set HOSTLER_API_KEY." if reply.status_code == 401 else answer["error"]["message"]
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise CommandError(f"No Hostler answers at {self._url} ({error}). Start one, or give --url.") from None
+            raise CommandError(f"No Hostler answers at {self.url} ({error}). Start one, or give --url.") from None
         except (ValueError, KeyError, TypeError):
-            raise CommandError(f"What answers at {self._url} is not Hostler. Give its address with --url.") from None
+            raise CommandError(f"What answers at {self.url} is not Hostler. Give its address with --url.") from None
         raise CommandError(problem)

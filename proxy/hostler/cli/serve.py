@@ -50,9 +50,8 @@ def run(arguments: Namespace) -> None:
         """A reload is checked against the address that is really in use."""
         served = with_sources(replace(loaded, listen=bound), arguments.sources)
         check_exposure(served)
-        moved = [f"{loaded.listen_place}: takes effect only after a restart."] if loaded.listen != wanted else []
-        for notice in (*loaded.notices, *moved):
-            logging.getLogger("hostler").warning("%s", notice)
+        if loaded.listen != wanted:
+            logging.getLogger("hostler").warning("%s: takes effect only after a restart.", loaded.listen_place)
         return served
 
     settings = as_served(settings)

@@ -21,7 +21,6 @@ _HOMES = {
     ModelSettings: "on a model",
     ServerSettings: "on an entry of `servers`",
 }
-_NO_EFFECT = {"saved_caches"}
 
 
 def load_settings(given: Path | None) -> Settings:
@@ -60,7 +59,6 @@ def keys_of(kind: type) -> dict[str, types.Reader[Any]]:
 
 class _Reader:
     def __init__(self) -> None:
-        self._notices: dict[str, str] = {}
         self._servers: dict[str, ServerSettings] = {}
         self._names: dict[str, str] = {}  # every name and alias, and its model
 
@@ -82,7 +80,6 @@ class _Reader:
             servers=self._servers,
             file=root.file,
             listen_place=entries["listen"].place if "listen" in entries else "listen",
-            notices=tuple(self._notices.values()),
         )
 
     def _read(self, entries: Mapping[str, Value], *kinds: type, also: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -91,8 +88,6 @@ class _Reader:
             if name not in readers and name not in also:
                 home = next((where for kind, where in _HOMES.items() if name in keys_of(kind)), None)
                 value.fail(f"this key belongs {home}." if home else f"unknown key. {suggest(name, [*readers, *also])}")
-            if name in _NO_EFFECT:
-                self._notices.setdefault(name, f"{value.place}: is accepted, but has no effect in this version.")
         if "api_keys" in entries and entries["api_keys"].is_null:
             entries["api_keys"].fail("is empty, which would let everyone in. List a key, or write [].")
         return {name: readers[name](value) for name, value in entries.items() if name in readers and not value.is_null}
@@ -114,8 +109,6 @@ class _Reader:
         for alias in own.get("aliases", ()):
             if self._names.setdefault(alias, name) != name:
                 entries["aliases"].fail(f"{alias!r} already means the model {self._names[alias]}. Remove one of them.")
-        if "fastest" in own.get("prefer", ()):
-            self._notices["prefer"] = f"{entries['prefer'].place}: `fastest` has no effect in this version."
         if "variants" not in entries:  # the model is its own one variant
             return ModelSettings(**own, variants=(self._variant(value, entries, values, defaults),))
         for key in values.keys() - keys_of(Tuning).keys():

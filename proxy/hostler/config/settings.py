@@ -90,7 +90,6 @@ class Settings:
     servers: Mapping[str, ServerSettings] = field(default_factory=dict)
     file: Path | None = None
     listen_place: str = "listen"  # the file, line and key, for messages
-    notices: tuple[str, ...] = ()
 
     def redact(self, text: str) -> str:
         for key in sorted(self.keys, key=len, reverse=True):

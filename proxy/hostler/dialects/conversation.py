@@ -1,13 +1,10 @@
 """Builds an OpenAI chat from another dialect's history, so that each turn's prompt begins with the last one's."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-
-from hostler_backends.engines.adapter import Ability
 
 from ..relay import Call
 from .openai.requests import read_chat
@@ -69,8 +66,11 @@ class Conversation:
         self._add("assistant", parts).reasoning.append(reasoning)
 
     def call(self, call_id: str, name: str, arguments: str | Json) -> None:
+        """Engines refuse a history with arguments that are no JSON object, and a client would send it for ever."""
+        if isinstance(arguments, str) and not _is_object(arguments):
+            arguments = {"input": arguments} if arguments.strip() else {}
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        function = {"name": name, "arguments": text or "{}"}
+        function = {"name": name, "arguments": text}
         self._add("assistant", ()).calls.append({"id": call_id, "type": "function", "function": function})
 
     def result(self, call_id: str, *parts: Part) -> None:
@@ -81,20 +81,17 @@ class Conversation:
         self._loaded[tool["function"]["name"]] = tool
         return f"This tool can now be called: {json.dumps(tool['function'], ensure_ascii=False)}"
 
-    def as_call(self, fields: Json, adjust: Callable[[Call], None] = lambda call: None) -> Call:
+    def as_call(self, fields: Json) -> Call:
         """It is checked as a client's own chat would be. A tool's image never costs a request its model."""
-
-        def read(sees: bool) -> Call:
-            loaded = [tool for tool in self._loaded.values() if tool not in self.tools]
-            tools = {"tools": self.tools or loaded or None, "loaded_tools": (self.tools and loaded) or None}
-            body = {**fields, "messages": self._messages(sees), **tools}
-            call = read_chat(msgspec.json.encode({name: value for name, value in body.items() if value is not None}))[0]
-            adjust(call)
-            return call
-
-        call = read(sees=True)
-        if Ability.IMAGES in call.needs and any(turn.role == "tool" and _images(turn.parts) for turn in self._turns):
-            call.plainer = read(sees=False)
+        if self._early:
+            self.user()
+        tools = list({tool["function"]["name"]: tool for tool in self.tools}.values())
+        loaded = [tool for tool in self._loaded.values() if tool not in tools]
+        fields |= {"tools": tools, "loaded_tools": loaded or None} if tools else {"tools": loaded}
+        given = {name: value for name, value in fields.items() if value is not None}
+        call = read_chat(msgspec.json.encode({**given, "messages": self._messages(sees=True)}))[0]
+        if {turn.role for turn in self._turns if _images(turn.parts)} == {"tool"}:
+            call.unseeing = {**call.fields, "messages": msgspec.Raw(msgspec.json.encode(self._messages(sees=False)))}
         return call
 
     def _take_early(self) -> list[Part]:
@@ -130,9 +127,9 @@ class Conversation:
         return [*messages, {"role": "user", "content": _content(shown)}] if shown else messages
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
     function = {"name": name, "description": description or "", "parameters": parameters or {"type": "object"}}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
 def named_choice(name: str) -> Json:
@@ -141,6 +138,13 @@ def named_choice(name: str) -> Json:
 
 def schema_format(schema: Json | None, name: str = "reply") -> Json:
     return {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(msgspec.json.decode(text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _images(parts: list[Part]) -> list[Image]:

@@ -110,10 +110,8 @@ class _Whole(Writer):
         merge_choice(self._rest, {**choice, "text": None})
 
     def _end(self, usage: Usage) -> Json:
-        at_limit, pieces = (
-            self._rest.get("finish_reason") == "length",
-            self._rest.get("delta", {}).get("tool_calls", []),
-        )
+        at_limit = self._rest.get("finish_reason") == "length"
+        pieces = self._rest.get("delta", {}).get("tool_calls", [])
         calls = [_tool_call(each) for each in (drop_half_call(pieces) if at_limit else pieces)]
         stop = self._rest.get("stop_reason") or self._rest.get("matched_stop")  # the second is SGLang's
         prompt = token_count(usage, "prompt_tokens")

@@ -12,13 +12,17 @@ from typing import Protocol
 from hostler_backends.engines.adapter import Program
 from hostler_backends.process import LogTail
 
+from ..caches import Saver, Slots, Store, settle
 from ..config import Settings
-from ..errors import Culprit, HostlerError, unavailable
+from ..errors import unavailable
+from ..speeds import Speed
+from ..upstream.activity import Activity
 from ..upstream.client import Client
 from ..upstream.exchange import Upstream
 from ..variants import Variant
 from .actions import Drain, Grant, Reject, Start, Stop, Wake
 from .keeper import Keeper
+from .lease import Lease
 from .queue import Queue
 from .room import reserved_bytes, surplus
 from .scheduler import Snapshot, plan
@@ -46,6 +50,8 @@ class Observer(Protocol):
 
 class Fleet:
     def __init__(self, observer: Observer, settings: Settings, budget_bytes: int) -> None:
+        self.store = Store()
+        self.speeds: dict[str, Speed] = {}
         self.configure(settings, budget_bytes)
         self.workers: dict[str, Worker] = {}
         self._queue = Queue()
@@ -62,12 +68,13 @@ class Fleet:
     def reserved_bytes(self) -> int:
         return reserved_bytes(self._active)
 
-    def lease(self, ticket: Ticket) -> "Lease":
+    def lease(self, ticket: Ticket) -> Lease:
         return Lease(self, ticket)
 
     def configure(self, settings: Settings, budget_bytes: int) -> None:
         """It takes full effect with the next `sync`."""
         self._settings, self.budget_bytes, self.keys = settings, budget_bytes, settings.keys
+        self.store.limit = settings.saved_caches
 
     def sync(self, variants: Iterable[Variant]) -> None:
         """Adopts a catalog. Unchanged variants keep their workers; the others' workers drain."""
@@ -125,6 +132,7 @@ class Fleet:
         for worker in list(self._keepers):
             self._stop(worker)
         await asyncio.gather(*(keeper.task for keeper in self._keepers.values()), return_exceptions=True)
+        await settle()
 
     # Leases
 
@@ -167,6 +175,9 @@ class Fleet:
 
     def spawned(self, worker: Worker, pid: int, upstream: Upstream) -> None:
         worker.pid, worker.upstream = pid, upstream
+
+    def equipped(self, worker: Worker, batch: int, slots: Slots, saver: Saver) -> None:
+        worker.batch, worker.slots, worker.saver = batch, slots, saver
 
     def became_ready(self, worker: Worker) -> None:
         if worker.state is State.STARTING:
@@ -301,7 +312,7 @@ class Fleet:
     # Pools
 
     def _new_pool(self, variant: Variant) -> Pool:
-        pool = Pool(variant)
+        pool = Pool(variant, speed=self.speeds.setdefault(variant.key, Speed()))
         if variant.settings.preload:
             self._preload(pool)
         return pool
@@ -324,7 +335,7 @@ class Fleet:
         if not pool.workers:
             worker = self._add(pool, State.DOWN)
             client = Client(variant.server.base_url, api_key=variant.server.settings.api_key)
-            worker.upstream = Upstream(worker.id, client, variant.adapter)
+            worker.upstream = Upstream(worker.id, client, variant.adapter, Activity(pool.speed))
         worker = pool.workers[0]
         if variant.problem or worker.state is State.DOWN:
             worker.strikes = 0
@@ -355,18 +366,3 @@ class Fleet:
         worker.become(State.GONE)
         worker.pool.workers.remove(worker)
         del self.workers[worker.id], self._watchdogs[worker]
-
-
-class Lease:
-    """A slot on a worker. It is released exactly once, and the way that the block ends is the worker's verdict."""
-
-    def __init__(self, fleet: Fleet, ticket: Ticket) -> None:
-        self._fleet, self._ticket = fleet, ticket
-
-    async def __aenter__(self) -> Worker:
-        self._worker = await self._fleet.acquire(self._ticket)
-        return self._worker
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        at_fault = isinstance(error, HostlerError) and error.culprit is Culprit.WORKER
-        self._fleet.release(self._worker, True if error is None else False if at_fault else None)

@@ -6,15 +6,19 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from hostler_backends.engines.adapter import Probe, Program
+from hostler_backends.engines.adapter import Ability, Probe, Program
+from hostler_backends.engines.engine import Engine
 from hostler_backends.process import LogTail, Process
 
+from ..caches import Saver, Slots, Store
 from ..errors import Culprit, HostlerError
+from ..upstream.activity import Activity
 from ..upstream.client import Client
+from ..upstream.connection import Broken
 from ..upstream.exchange import Upstream
 from ..variants import environment
 from . import health
@@ -26,8 +30,10 @@ _MAX_SOCKET_PATH = 103  # macOS's limit
 
 class Reports(Protocol):
     keys: frozenset[str]
+    store: Store
 
     def spawned(self, worker: Worker, pid: int, upstream: Upstream) -> None: ...
+    def equipped(self, worker: Worker, batch: int, slots: Slots, saver: Saver) -> None: ...
     def became_ready(self, worker: Worker) -> None: ...
     def doubted(self, worker: Worker) -> None: ...
     def checked(self, worker: Worker, sound: bool) -> None: ...
@@ -53,7 +59,8 @@ class Keeper:
         fault: str | None = "hit a bug in Hostler"
         try:
             with _address(self._program) as (address, client):
-                fault = await self._live(address, Upstream(self._worker.id, client, self._program))
+                upstream = Upstream(self._worker.id, client, self._program, Activity(self._worker.pool.speed))
+                fault = await self._live(address, upstream)
         except (OSError, ValueError) as error:
             fault = f"could not be run ({error})"
         finally:
@@ -67,7 +74,7 @@ class Keeper:
         command, env = self._program.command(address), self._program.environment(inherited, address)
         process = await Process.start(command, env, self._log, folder)
         self._fleet.spawned(self._worker, process.pid, upstream)
-        watch = asyncio.create_task(self._watch(upstream))
+        watch = asyncio.create_task(self._watch(upstream, folder))
         exited = asyncio.create_task(process.exited.wait())
         tasks = [watch, exited, asyncio.create_task(self._stop.wait())]
         gently = False
@@ -75,6 +82,9 @@ class Keeper:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if self._stop.is_set() and not self._worker.faulty:
                 gently = True
+                watch.cancel()
+                if self._worker.saver:
+                    await self._worker.saver.save(self._worker.slots.all)
                 return None
             await asyncio.wait([exited], timeout=0.1)  # a dying process's sockets close just before it exits
             return process.ending if exited.done() else watch.result() if watch.done() else "stopped producing tokens"
@@ -85,12 +95,14 @@ class Keeper:
             upstream.client.close()
             await process.stop(_GRACE_SECONDS if gently else 0)
 
-    async def _watch(self, upstream: Upstream) -> str:
+    async def _watch(self, upstream: Upstream, folder: Path | None) -> str:
         """Returns only if the worker never gets ready."""
         worker, settings, began = self._worker, self._worker.variant.settings, time.monotonic()
         try:
             async with asyncio.timeout(settings.start_timeout):  # Python 3.11's wait_for can swallow a cancellation
                 probe = await health.first_result(upstream, self._program.probes)
+                if isinstance(self._program, Engine) and folder and Ability.GENERATE in self._program.abilities:
+                    await self._equip(self._program, upstream, folder)
         except TimeoutError:
             return f"produced no token within its `start_timeout` of {settings.start_timeout:g} s"
         except HostlerError as error:
@@ -106,6 +118,15 @@ class Keeper:
             self._doubt.clear()
             if worker.state is State.CHECKING:
                 self._fleet.checked(worker, await self._sound(upstream, probe, patience))
+
+    async def _equip(self, engine: Engine, upstream: Upstream, folder: Path) -> None:
+        """Only the engine knows whether it batches this model, and what `args` made of its slots."""
+        batch = engine.slots
+        with suppress(Broken, KeyError):
+            batch = int((await upstream.client.ask("/props"))["total_slots"])
+        slots = Slots(engine.conversations(batch))
+        key = await asyncio.to_thread(engine.cache_key, environment(self._worker.variant.settings))
+        self._fleet.equipped(self._worker, batch, slots, Saver(self._fleet.store, engine, upstream, slots, folder, key))
 
     async def _probe_if_idle(self, upstream: Upstream) -> None:
         worker, last_used = self._worker, self._worker.last_used

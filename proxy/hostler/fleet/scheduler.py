@@ -8,6 +8,7 @@ from itertools import groupby
 from hostler_backends.models.memory import size_words
 
 from ..errors import Culprit, HostlerError, Retry, unavailable
+from ..upstream.activity import BYTES_A_TOKEN
 from .actions import Action, Drain, Grant, Reject, Stop, Wake
 from .room import Room, Wish, pinned_bytes, reserved_bytes
 from .states import Pool, State, Waiter, Worker
@@ -23,6 +24,7 @@ class Snapshot:
 
 _LONGEST_WAIT_AFTER_CRASH = 2  # one request that crashes workers must not cost the others a long backoff
 
+_USUAL_PREFILL = 0.002  # seconds a token, until it has been measured
 _OUTDATED = HostlerError(503, "no_worker", "The model changed. Try again.", Culprit.NOBODY, Retry.AFRESH, retry_after=1)
 
 _RUNNING, _STARTING, _COLD, _BACKING_OFF = range(4)
@@ -39,6 +41,17 @@ def plan(snapshot: Snapshot, now: float) -> list[Action]:
         planner.tend(pool)
     planner.find_room()
     return planner.actions if planner.wake_at == math.inf else [*planner.actions, Wake(planner.wake_at)]
+
+
+def _rank(pool: Pool, waiter: Waiter) -> tuple[float, int]:
+    """Under `prefer: fastest`, measured variants come first. Prefill counts only if it is known for all of them."""
+    if not (pool.variant.by_speed and pool.speed.decode):
+        return math.inf, pool.variant.rank
+    return pool.speed.seconds(all(each.speed.prefill for each in waiter.pools if each.speed.decode)), 0
+
+
+def _reading_time(pool: Pool, size: int) -> float:
+    return size / BYTES_A_TOKEN * (pool.speed.prefill or _USUAL_PREFILL)
 
 
 class _Planner:
@@ -60,7 +73,9 @@ class _Planner:
             return self.actions.append(Reject(waiter, _OUTDATED))
         if waiter.pools in self._full and not waiter.ticket.tried:
             return None
-        ranked = [(self._standing(pool, waiter), pool.variant.rank, pool) for pool in waiter.pools]
+        if self._go_home(waiter):
+            return None
+        ranked = [(self._standing(pool, waiter), _rank(pool, waiter), pool) for pool in waiter.pools]
         ranked = sorted((entry for entry in ranked if entry[0] is not None), key=lambda entry: entry[:2])
         if not ranked:
             return self._last_resort(waiter)
@@ -100,6 +115,21 @@ class _Planner:
             self.actions.append(action)
             if isinstance(action, Drain) and not self._load(action.worker):
                 self.actions.append(Stop(action.worker))
+
+    def _go_home(self, waiter: Waiter) -> bool:
+        """To the worker that holds its conversation. It waits there as long as a prefill elsewhere would take."""
+        trail, tried = waiter.ticket.trail, waiter.ticket.tried
+        if trail is None:
+            return False
+        workers = [w for pool in waiter.pools for w in pool.workers if w.state is State.READY and w not in tried]
+        home = max(workers, key=lambda worker: worker.slots.holds(trail), default=None)
+        if home is None or not (held := home.slots.holds(trail)):
+            return False
+        if self._grant(waiter, [home]):
+            return True
+        others = [w for w in workers if w is not home and self._load(w) < (w.parallel or math.inf)]
+        costs = (_reading_time(worker.pool, held - worker.slots.shared(trail)) for worker in others)
+        return not self._due(waiter.ticket.arrived + min(costs, default=_reading_time(home.pool, held)))
 
     def _busy(self, worker: Worker) -> bool:
         return self._load(worker) > 0 or worker.pool in self._promised
@@ -150,8 +180,12 @@ class _Planner:
     def _grant(self, waiter: Waiter, workers: list[Worker]) -> bool:
         ticket = waiter.ticket
         workers = [w for w in workers if w not in ticket.tried and w not in self._held and not w.exclusive]
-        roomy = [w for w in workers if self._load(w) < (1 if ticket.alone else w.variant.parallel or math.inf)]
-        best = min(roomy or workers, key=lambda worker: (self._load(worker), worker.last_used), default=None)
+        roomy = [w for w in workers if self._load(w) < (1 if ticket.alone else w.parallel or math.inf)]
+        best = min(
+            roomy or workers,
+            key=lambda w: (self._load(w), w.slots.held if ticket.trail else 0, w.last_used),
+            default=None,
+        )
         if best and ticket.alone:
             self._held.add(best)  # later requests must not keep it from emptying
         if not (best and roomy):

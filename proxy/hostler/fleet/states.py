@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from ..caches import Saver, Slot, Slots, Trail
 from ..errors import HostlerError
+from ..speeds import Speed
 from ..upstream.exchange import Upstream
 from ..variants import Variant
+
+_REMEMBERED = 32  # conversations of a command or a server
 
 
 class State(StrEnum):
@@ -39,6 +43,7 @@ class Pool:
 
     variant: Variant
     workers: list["Worker"] = field(default_factory=list)
+    speed: Speed = field(default_factory=Speed)
     wanted: int = 0  # how many should run even with no request waiting: preloads, and restarts after a crash
     failures: int = 0  # crashes and failed starts in a row
     failed_at: float = float("-inf")
@@ -59,6 +64,9 @@ class Worker:
     state: State
     last_used: float
     upstream: Upstream = field(init=False, repr=False)  # set before it is first ready
+    slots: Slots = field(default_factory=lambda: Slots(_REMEMBERED), repr=False)
+    saver: Saver | None = field(default=None, repr=False)  # an engine has one
+    batch: int | None = None  # how many requests it says that it runs at once
     pid: int | None = None
     ready_at: float | None = None
     in_flight: int = 0
@@ -71,6 +79,11 @@ class Worker:
     @property
     def variant(self) -> Variant:
         return self.pool.variant
+
+    @property
+    def parallel(self) -> int | None:
+        wanted = self.variant.parallel
+        return min(wanted, self.batch) if wanted and self.batch else wanted
 
     @property
     def idle_until(self) -> float:
@@ -89,6 +102,8 @@ class Ticket:
     arrived: float
     variants: Sequence[Variant] = ()
     tried: set[Worker] = field(default_factory=set)
+    trail: Trail | None = None  # where there is a cache to look for
+    slot: Slot | None = None  # during a lease
     alone: bool = False
     keep_alive: float | None = None
 

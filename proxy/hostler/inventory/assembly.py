@@ -1,6 +1,6 @@
 """Builds a catalog from the settings, what is on the disk and what the servers list."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from hostler_backends.discovery import Skipped, discover
@@ -98,7 +98,7 @@ class Assembly:
         return models, skipped
 
 
-def _ranked(built: Sequence[Variant], prefer: Iterable[str] = ()) -> tuple[Variant, ...]:
+def _ranked(built: Sequence[Variant], prefer: Sequence[str] = ()) -> tuple[Variant, ...]:
     """By `prefer`, then by the listed order. Servers that know the model by the same name share a rank."""
     order = [kind for kind in prefer if kind in tuple(Format)] or DEFAULT_ORDER
     names = [(variant.settings.model or variant.model) if variant.server else variant for variant in built]
@@ -107,6 +107,7 @@ def _ranked(built: Sequence[Variant], prefer: Iterable[str] = ()) -> tuple[Varia
         for variant, name in zip(built, names, strict=True)
     ]
     ranked = (
-        replace(variant, rank=sorted(set(places)).index(place)) for variant, place in zip(built, places, strict=True)
+        replace(variant, rank=sorted(set(places)).index(place), by_speed="fastest" in prefer)
+        for variant, place in zip(built, places, strict=True)
     )
     return tuple(sorted(ranked, key=lambda variant: variant.rank))

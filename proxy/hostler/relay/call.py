@@ -13,7 +13,7 @@ class Call:
     model: str  # as the client wrote it
     fields: Fields
     needs: frozenset[Ability]
-    plainer: "Call | None" = None  # what to ask if no variant has all that this needs
+    unseeing: Fields | None = None  # the same with notices for its images, if they are only tools' results
     names_stop: bool = False  # the client must learn which stop string was met
     keep_alive: float | None = None  # seconds that the worker is to stay afterwards, in the place of `idle_unload`
     via: str = ""  # the Hostlers that it has come through

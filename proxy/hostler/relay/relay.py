@@ -4,20 +4,25 @@ import time
 from dataclasses import replace
 from typing import Any, Protocol
 
+from hostler_backends.engines.adapter import Ability
+
+from ..caches import Trail
 from ..catalog import Choice
 from ..errors import Culprit, HostlerError, Retry, worker_failed
 from ..fleet import Fleet, Ticket, Worker
 from ..inventory import Inventory
-from ..upstream.chunks import UNREADABLE, Chunk
+from ..upstream.activity import BYTES_A_TOKEN
+from ..upstream.chunks import UNREADABLE, Chunk, token_count
 from ..upstream.exchange import Exchange
 from ..variants import Variant
 from .call import COUNT, LOAD, Call
 from .count import count_tokens
 from .meter import Meter
 from .stops import StopWatch
-from .transcript import Transcript
+from .transcript import LIMITS, Transcript
 
 TRIES = 3
+_LARGE_LIMIT = 1024
 
 
 class Sink(Protocol):
@@ -39,11 +44,11 @@ class Relay:
         self._inventory, self._fleet = inventory, fleet
 
     async def run(self, call: Call, sink: Sink, meter: Meter) -> None:
-        if call.plainer or call.route in (COUNT, LOAD):
+        if call.unseeing or call.route in (COUNT, LOAD):
             choice = await self._inventory.choose(call.model)
             meter.model = choice.model.name
-            if call.plainer and not choice.can(call.needs):
-                call = replace(call.plainer, via=call.via)
+            if call.unseeing and not choice.can(call.needs):
+                call = replace(call, fields=call.unseeing, needs=call.needs - {Ability.IMAGES})
             if call.route == COUNT:
                 return await sink.finish(
                     {"prompt_tokens": await count_tokens(call, self._fleet.running(choice.variants))}
@@ -101,6 +106,7 @@ class _Course:
     def candidates(self, choice: Choice) -> list[Variant]:
         variants = choice.able_to(self._call.needs)
         if self._failure is None:
+            self._prepare(variants)
             return variants
         if self._sink.committed and not (variants := self._transcript.heirs(variants, choice.pinned)):
             raise self._unresumed(
@@ -110,6 +116,15 @@ class _Course:
             return variants
         raise replace(self._failure)
 
+    def _prepare(self, variants: list[Variant]) -> None:
+        """A fingerprint is worth its cost only with a choice of workers or slots."""
+        needs, first = self._call.needs, variants[0]
+        has_choice = len(variants) > 1 or first.settings.replicas > 1 or first.info
+        if has_choice and Ability.GENERATE in needs and Ability.CHOICES not in needs:
+            self.ticket.trail = Trail.of(self._call.fields)
+        if Ability.IMAGES in needs and all(each.adapter and each.adapter.sees_alone for each in variants):
+            self.ticket.alone = True
+
     async def pass_on(self, worker: Worker) -> None:
         call, sink, meter = self._call, self._sink, self._meter
         fields, splice = call.fields, None
@@ -118,6 +133,10 @@ class _Course:
         else:
             sink.begin(worker)
             self._transcript = Transcript(call, worker.variant)
+        slot, trail = self.ticket.slot, self.ticket.trail
+        if slot and trail and worker.saver:
+            await worker.saver.warm(slot, trail)
+            fields, slot.tokens = {**fields, "id_slot": slot.number}, round(trail.size / BYTES_A_TOKEN)
         stops = StopWatch(fields, worker.upstream.adapter) if call.names_stop else None
         with Exchange(
             worker.upstream, call.route, stops.fields if stops else fields, meter.request_id, call.via
@@ -129,9 +148,11 @@ class _Course:
                 if sink.streams:
                     self._transcript.record(chunks)
                 await sink.write(chunks)
+        if slot:
+            slot.tokens = token_count(meter.usage, "total_tokens")
 
     def failed(self, error: HostlerError, worker: Worker | None) -> None:
-        if error.retry is Retry.AFRESH:
+        if error.retry is Retry.AFRESH or (worker and not worker.variant.info and self._lift_limit(error)):
             return
         if worker is None and error.retry and self._broke_off & self.ticket.tried:
             self.ticket.tried -= self._broke_off  # nobody else is left
@@ -149,6 +170,15 @@ class _Course:
             self.ticket.alone = True
         elif worker:
             self._avoid(worker, error, error.retry)
+
+    def _lift_limit(self, error: HostlerError) -> bool:
+        """Some servers refuse a limit that their context has no room for, and quote it. Without one they clamp."""
+        fields = self._call.fields
+        limits = [name for name in LIMITS if fields.get(name, 0) >= _LARGE_LIMIT and str(fields[name]) in error.message]
+        if error.worker_status != 400 or not limits:
+            return False
+        self._call.fields = {name: value for name, value in fields.items() if name not in LIMITS}
+        return True
 
     def _avoid(self, worker: Worker, error: HostlerError, retry: Retry) -> None:
         self._refusals.append((worker.variant, retry))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 from msgspec import Raw
 
 from hostler_backends.engines.adapter import Ability, Fields, decoded
@@ -12,7 +13,7 @@ from ..variants import Variant
 from .call import Call
 
 _CONSTRAINTS = ("grammar", "json_schema", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
-_LIMITS = ("max_completion_tokens", "max_tokens")
+LIMITS = ("max_completion_tokens", "max_tokens")
 _TEXTS = ("reasoning_content", "content")
 
 
@@ -86,12 +87,13 @@ class Transcript:
         self._before += timings.predicted_n + self._uncounted
         self._timings, self._uncounted = None, 0
         fields = dict(self._call.fields)
-        limits = [name for name in _LIMITS if name in fields]
+        limits = [name for name in LIMITS if name in fields]
         spent = bool(limits) and fields[limits[0]] <= self._before
         fields.update((name, max(fields[name] - self._before, 1)) for name in limits)
         said = {"reasoning_content": "".join(self._reasoning), "content": "".join(self._content)}
         if "messages" in fields:
-            fields["messages"], said = _continued(decoded(fields, "messages"), said)
+            messages, said = _continued(decoded(fields, "messages"), said)
+            fields["messages"] = Raw(msgspec.json.encode(messages))
         else:
             fields["prompt"] = decoded(fields, "prompt") + said["content"]
         echo = said if variant.adapter and variant.adapter.may_echo else {}

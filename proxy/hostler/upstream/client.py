@@ -5,9 +5,13 @@ import os
 import secrets
 import ssl
 import time
+from contextlib import closing, suppress
 from functools import cache
+from typing import Any
 from urllib.parse import urlsplit
 from weakref import WeakSet
+
+import msgspec
 
 from .connection import Broken, Connection, Stalled
 
@@ -34,12 +38,18 @@ class Client:
         """`path` is whole, where `post` takes a route under the base URL."""
         return await self._request(f"GET {path} HTTP/1.1\r\n{self._headers}via: 1.1 {SELF}\r\n\r\n", b"")
 
-    async def post(self, route: str, body: bytes, request_id: str, via: str = "", base: bool = True) -> Connection:
-        head = (
-            f"POST {self._url.path * base}{route} HTTP/1.1\r\n{self._headers}x-request-id: {request_id}\r\n"
-            f"via: {via}1.1 {SELF}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
-        )
-        return await self._request(head, body)
+    async def post(self, route: str, body: bytes, request_id: str, via: str = "") -> Connection:
+        return await self._post(self._url.path + route, body, request_id, via)
+
+    async def ask(self, path: str, body: object = None) -> dict[str, Any]:
+        """For an engine's own routes, which answer with a JSON object."""
+        request = self.get(path) if body is None else self._post(path, msgspec.json.encode(body), "hostler", "")
+        with closing(await request) as connection:
+            answer = await connection.read_all(2**28)
+        with suppress(ValueError, RecursionError):
+            if connection.status == 200:
+                return msgspec.json.decode(answer, type=dict[str, Any])
+        raise Broken(f"answered {connection.status} to {path}")
 
     def release(self, connection: Connection) -> None:
         """For a connection whose reply has been read. Any other is closed, which tells the worker to stop."""
@@ -64,6 +74,13 @@ class Client:
         self._closed = True
         while self._idle:
             self._idle.pop()[0].close()
+
+    async def _post(self, path: str, body: bytes, request_id: str, via: str) -> Connection:
+        head = (
+            f"POST {path} HTTP/1.1\r\n{self._headers}x-request-id: {request_id}\r\nvia: {via}1.1 {SELF}\r\n"
+            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+        )
+        return await self._request(head, body)
 
     async def _request(self, head: str, body: bytes) -> Connection:
         if connection := self._take_idle():

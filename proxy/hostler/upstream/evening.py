@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from hostler_backends.engines.adapter import Fields, decoded
 
 from .chunks import Chunk, choices_of, with_choices
@@ -14,9 +16,11 @@ class Evener:
         self._in_columns = "prompt" in fields
         self._offsets: dict[object, int] = {}
         self._one_call = decoded(fields, "parallel_tool_calls") is False
+        self._may_cut_calls = "tools" in fields and bool(fields.get("stop"))
+        self._arguments = ""  # of the last call
         self._several = fields.get("n", 1) if "messages" in fields else 1
         self._introduced = False
-        self._always = self._one_call or self._several > 1 or self._alternatives is not False
+        self._always = self._one_call or self._may_cut_calls or self._several > 1 or self._alternatives is not False
 
     def __call__(self, chunk: Chunk) -> Chunk:
         if not chunk.choices or not (
@@ -31,9 +35,24 @@ class Evener:
             if self._one_call and isinstance(calls := delta.pop("tool_calls", None), list):  # llama-server allows more
                 first = [call for call in calls if isinstance(call, dict) and not call.get("index")]
                 delta.update({"tool_calls": first} if first else {})
+            if self._may_cut_calls:
+                self._mind_cut(choice, delta.get("tool_calls"))
             if isinstance(logprobs := choice.get("logprobs"), dict) and _is_rows(rows := logprobs.get("content")):
                 self._even_logprobs(choice, rows)
         return with_choices(chunk, self._in_order(choices) if self._several > 1 else choices)
+
+    def _mind_cut(self, choice: dict[str, Any], calls: Any) -> None:
+        """A call that a stop string cut off must not pass for a whole one."""
+        for call in calls if isinstance(calls, list) else ():
+            if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+                self._arguments = ("" if function.get("name") else self._arguments) + str(
+                    function.get("arguments") or ""
+                )
+        if choice.get("finish_reason") == "tool_calls" and self._several == 1:
+            try:
+                msgspec.json.decode(self._arguments or "{}")
+            except ValueError:
+                choice["finish_reason"] = "length"
 
     def _in_order(self, choices: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """OpenAI's SDK needs the choices to first appear in the order of their indexes."""

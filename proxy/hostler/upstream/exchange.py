@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from hostler_backends.engines.adapter import Adapter, Fields
+from hostler_backends.engines.adapter import Adapter, Fields, Unphrasable
 
-from ..errors import HostlerError, worker_failed
+from ..errors import HostlerError, Retry, worker_failed
 from .activity import Activity, Errand
 from .chunks import UNREADABLE, Chunk, Members, add_usages, as_one_chunk, read_chunk, read_members, token_count
 from .client import Client
@@ -55,6 +55,7 @@ class Exchange:
         self._error: HostlerError | None = None
 
     def __enter__(self) -> "Exchange":
+        self._errand.alone = not self._upstream.activity.errands
         self._upstream.activity.errands.add(self._errand)
         return self
 
@@ -79,6 +80,8 @@ class Exchange:
                     self._take_whole(await connection.read_all(_MAX_REPLY_BYTES), chunks)
         except Broken as broken:
             self._error = worker_failed(f"{self._upstream.name} {broken}.")
+        except Unphrasable as reason:
+            self._error = HostlerError(400, "unsupported", f"{self._upstream.name} {reason}", retry=Retry.OTHER_VARIANT)
         except UNREADABLE:
             self._error = worker_failed(f"{self._upstream.name} sent something that is not an OpenAI reply.")
         except HostlerError as error:
@@ -140,6 +143,8 @@ class Exchange:
         if chunk.usage and self._answered_at:
             self._measure(chunk.usage)
         for choice in chunk.choices:
+            if choice.finish_reason in ("abort", "error"):
+                raise Broken("gave the reply up")
             if choice.finish_reason or choice.index not in self._finished:
                 self._finished[choice.index] = bool(choice.finish_reason)
         if chunk.usage and self._upstream.adapter.usage_per_choice:
@@ -153,7 +158,7 @@ class Exchange:
         details = usage.get("prompt_tokens_details")
         read = token_count(usage, "prompt_tokens") - token_count(details, "cached_tokens") if details else 0
         reading, writing = self._answered_at - self._sent_at, time.monotonic() - self._answered_at
-        self._upstream.activity.measured(read, reading, token_count(usage, "completion_tokens"), writing)
+        self._upstream.activity.measured(self._errand, read, reading, token_count(usage, "completion_tokens"), writing)
 
     def _end(self, choices: int = 1) -> None:
         """Only a finish reason shows that a reply is whole: some servers send [DONE] after cutting one short."""

@@ -60,7 +60,8 @@ class Admin:
     async def _model(self, request: Request) -> Response:
         name = request.path_params["name"]
         choice = (await self._inventory.rescan()).choose(name)
-        return _json(self._entry(request, name, Model(choice.model.name, tuple(choice.variants))))
+        entry = self._entry(request, name, Model(choice.model.name, tuple(choice.variants)))
+        return _json({**entry, "root": choice.model.name, "variants": [variant.key for variant in choice.variants]})
 
     def _entry(self, request: Request, name: str, model: Model) -> dict[str, Any]:
         formats = list(dict.fromkeys(variant.format for variant in model.variants if not variant.problem))

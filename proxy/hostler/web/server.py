@@ -16,6 +16,7 @@ from ..fleet import Fleet
 from ..inventory import Inventory
 from ..metrics import Metrics
 from ..relay import Relay
+from ..speeds import results_file, stored_speeds
 from .admin import Admin
 from .app import App
 from .endpoint import Endpoint
@@ -39,6 +40,10 @@ async def serve(
     metrics = Metrics()
     fleet = Fleet(metrics, settings, budget.bytes)
     metrics.watch(fleet)
+    try:
+        fleet.speeds.update(stored_speeds())
+    except (OSError, ValueError) as error:
+        log.warning("%s is ignored: %s", results_file(), error)
     inventory = Inventory(settings, budget, fleet)
     endpoint = Endpoint(Relay(inventory, fleet), metrics, settings)
     app = App(Guards(settings), endpoint, Admin(inventory, fleet, metrics, reloader))

@@ -9,16 +9,16 @@ from msgspec import Meta, Struct
 from hostler_backends.engines.adapter import Ability
 
 from ...errors import bad_request
-from ...relay import COUNT, Call
+from ...relay import COUNT
 from ..body import read_as
 from ..conversation import Conversation, Image, Json, Part, function_tool, named_choice, schema_format
 from ..dialect import Parsed
 from ..translation import writer_for
 from .replies import CountWriter, Message
 
-_ATTRIBUTION = re.compile(
-    r"\Ax-anthropic-billing-header.*\n*"
-)  # it differs between requests, and would defeat the cache
+# It differs between requests, and would defeat the cache.
+_ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header.*\n*")
+_CLIENT_RUN = ("bash", "text_editor", "computer", "memory")  # tools whose schemas only Anthropic's models know
 _EFFORTS = {"xhigh": "high", "max": "high"}
 
 
@@ -33,6 +33,7 @@ class _Block(Struct):
     tool_name: str = ""
     is_error: bool | None = None
     title: str | None = None
+    context: str | None = None
     source: "str | _Source | None" = None
     content: "str | list[_Block] | Json | None" = None
 
@@ -55,6 +56,7 @@ class _Tool(Struct):
     description: str | None = None
     input_schema: Json | None = None
     defer_loading: bool | None = None
+    strict: bool | None = None
 
 
 class _ToolChoice(Struct):
@@ -93,22 +95,19 @@ class _Request(Struct):
 def read_messages(body: bytes) -> Parsed:
     request = read_as(body, _Request)
     conversation = _History(request).conversation
-
-    def adjust(call: Call) -> None:
-        call.names_stop = "stop" in call.fields
-        if conversation.is_prefilled:
-            call.needs |= {Ability.CONTINUE}
-
+    call = conversation.as_call(_fields(request))
+    call.names_stop = "stop" in call.fields
+    if conversation.is_prefilled:
+        call.needs |= {Ability.CONTINUE}
     shows_thinking = not (request.thinking and request.thinking.type == "disabled")
-    writer = writer_for(partial(Message, request.model, shows_thinking), request.stream)
-    return conversation.as_call(_fields(request), adjust), writer
+    return call, writer_for(partial(Message, request.model, shows_thinking), request.stream)
 
 
 def read_count(body: bytes) -> Parsed:
     request = read_as(body, _Request)
-    return _History(request).conversation.as_call(
-        _fields(request), lambda call: setattr(call, "route", COUNT)
-    ), CountWriter
+    call = _History(request).conversation.as_call(_fields(request))
+    call.route = COUNT
+    return call, CountWriter
 
 
 def _fields(request: _Request) -> Json:
@@ -121,7 +120,7 @@ def _fields(request: _Request) -> Json:
         fields["chat_template_kwargs"] = {"enable_thinking": False}
     elif output.effort:
         fields["reasoning_effort"] = _EFFORTS.get(output.effort, output.effort)
-    if (choice := request.tool_choice) and (choice.type != "auto" or any(tool.input_schema for tool in request.tools)):
+    if choice := request.tool_choice:
         fields["tool_choice"] = {"any": "required", "tool": named_choice(choice.name)}.get(choice.type, choice.type)
         fields["parallel_tool_calls"] = False if choice.disable_parallel_tool_use else None
     return fields
@@ -130,13 +129,23 @@ def _fields(request: _Request) -> Json:
 class _History:
     def __init__(self, request: _Request) -> None:
         self.conversation = conversation = Conversation()
-        # Without a schema, a tool is one that Anthropic's servers run. If that is the search, nothing can be deferred.
+        if unknown := next((tool.type for tool in request.tools if (tool.type or "").startswith(_CLIENT_RUN)), None):
+            raise bad_request(
+                f"No local model knows the tool {unknown[:50]}. Give it an `input_schema` in the place of its `type`.",
+                "tools",
+            )
+        # Other typed tools run on Anthropic's servers. If one of them is the search, nothing can be deferred.
         own = [tool for tool in request.tools if tool.type in (None, "custom")]
         defers = not any((tool.type or "").startswith("tool_search") for tool in request.tools)
-        self._tools = {tool.name: function_tool(tool.name, tool.description, tool.input_schema) for tool in own}
-        conversation.tools = [self._tools[tool.name] for tool in own if not (tool.defer_loading and defers)]
+        chosen = request.tool_choice and request.tool_choice.name
+        self._tools = {
+            tool.name: function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in own
+        }
+        conversation.tools = [
+            self._tools[tool.name] for tool in own if not (tool.defer_loading and defers) or tool.name == chosen
+        ]
         for message in (_Message("system", request.system), *request.messages):
-            for block in _blocks(message.content):
+            for block in _blocks(message.content or ""):
                 self._add(message.role, block)
 
     def _add(self, role: str, block: _Block) -> None:
@@ -168,7 +177,7 @@ class _History:
         if block.type == "document" and source.type not in ("text", "content"):
             return ["[A document is left out here, because this model can read only text.]"]
         inner = (part for each in _blocks(source.content or block.content) for part in self._parts(each))
-        return [block.title or "", block.text or source.data or block.tool_name, *inner]
+        return [block.title or "", block.context or "", block.text or source.data or block.tool_name, *inner]
 
 
 def _blocks(content: str | list[_Block] | Json | None) -> list[_Block]:

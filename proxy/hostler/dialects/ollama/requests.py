@@ -103,7 +103,9 @@ def read_generate(body: bytes) -> Parsed:
         raise bad_request("Hostler takes no `template` or `context`. Use `raw`, or /api/chat with the whole history.")
     if not (request.prompt or request.images or request.suffix):
         return _load(request, {"response": ""})
-    if (request.raw or request.suffix) and not request.images:
+    if request.raw or request.suffix:
+        if request.images:
+            raise bad_request("Hostler takes no `images` beside `raw` or `suffix`. Use /api/chat.", "images")
         fields = {**_fields(request), "prompt": request.prompt, "suffix": request.suffix or None}
         call = read_completion(
             msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
@@ -140,15 +142,18 @@ def _load(request: _Request, nothing: Json) -> Parsed:
 
 
 def _generation(request: _Request, conversation: Conversation, chat: bool) -> Parsed:
-    call = conversation.as_call(
-        _fields(request), lambda call: setattr(call, "keep_alive", _seconds(request.keep_alive))
-    )
+    call = conversation.as_call(_fields(request))
+    call.keep_alive = _seconds(request.keep_alive)
     return call, writer_for(partial(Lines, request.model, chat), request.stream)
 
 
 def _fields(request: _Request) -> Json:
-    fields = {"model": request.model, **{name: request.options.get(name) for name in _OPTIONS.split()}}
-    if (limit := request.options.get("num_predict")) not in (-1, -2, 0):  # each of these means no limit
+    whole = {
+        name: int(value) for name, value in request.options.items() if isinstance(value, float) and value.is_integer()
+    }
+    options = request.options | whole
+    fields = {"model": request.model, **{name: options.get(name) for name in _OPTIONS.split()}}
+    if (limit := options.get("num_predict")) not in (-1, -2, 0):  # each of these means no limit
         fields["max_tokens"] = limit
     if request.format:
         fields["response_format"] = (

@@ -29,6 +29,11 @@ _Limit = Annotated[int, Meta(ge=-1)]
 class _Message(Struct, gc=False):
     role: Annotated[str, _NotEmpty]
     content: str | list[dict[str, Any]] | None = None
+    tool_calls: "list[_EarlierCall] | None" = None
+
+
+class _EarlierCall(Struct, gc=False):
+    """Only that it is an object."""
 
 
 class _Function(Struct):
@@ -42,7 +47,7 @@ class _Tool(Struct):
 
 class _Allowed(Struct):
     mode: Literal["auto", "required"]
-    tools: list[_Tool]
+    tools: Annotated[list[_Tool], _NotEmpty]
 
 
 class _ToolChoice(_Tool):
@@ -82,6 +87,7 @@ _GENERATION = _COMMON | _decoders(
     presence_penalty=_Penalty,
     frequency_penalty=_Penalty,
     n=Annotated[int, Meta(ge=1, le=128)],
+    repeat_penalty=Annotated[float, Meta(ge=0)],
     seed=int,
     stop=str | list[str],
     logit_bias=dict[int, float],
@@ -111,7 +117,10 @@ _NULL = Raw(b"null")
 def read_chat(body: bytes) -> Parsed:
     fields, known, needs = _read(body, _CHAT, required=("messages",))
     if not known.get("tools"):
-        fields.pop("tools", None)
+        for name in ("tools", "tool_choice", "parallel_tool_calls"):
+            fields.pop(name, None)
+    if not known.get("logprobs"):
+        fields.pop("top_logprobs", None)
     needs |= _tool_needs(known)
     return _generation("/chat/completions", fields, known, needs)
 
@@ -177,7 +186,9 @@ def _generation(route: str, fields: Fields, known: Fields, needs: set[Ability]) 
     if known.get("logprobs", False) is not False:
         needs.add(Ability.LOGPROBS)
     if "response_format" in known and known["response_format"].type != "text":
-        needs |= {Ability.JSON, Ability.SERVICES if known["response_format"].type == "structural_tag" else Ability.JSON}
+        needs.add(Ability.JSON)
+        if known["response_format"].type == "structural_tag":
+            needs.add(Ability.SERVICES)
     call = Call(route, known["model"], fields, frozenset(needs))
     if known.get("stream"):
         with_usage = "stream_options" in known and bool(known["stream_options"].include_usage)

@@ -80,6 +80,12 @@ class Response(Translation):
 
     def _call(self, call: ToolCall) -> None:
         origin = self._toolbox.origin(call.name)
+        if origin.searches:
+            search: Json = {"id": new_id("tsc"), "type": "tool_search_call", "call_id": call.id, "execution": "client"}
+            search |= {"arguments": call.arguments, "status": "completed"}
+            self._emit("output_item.added", output_index=len(self._done), item=search)
+            self._finish(search)
+            return
         kind, name, text = (
             ("custom_tool_call", "input", _input(call)) if origin.custom else ("function_call", "arguments", call.text)
         )

@@ -27,7 +27,7 @@ _ECHOED = (
 
 
 class _Content(Struct):
-    type: str
+    type: str = ""
     text: str = ""
     refusal: str = ""
     image_url: str | None = None
@@ -104,9 +104,13 @@ def read_response(body: bytes) -> Parsed:
     conversation.tools += toolbox.add(_converted(request, "tools", tuple[Tool, ...]))
     conversation.system(request.instructions or "")
     for item in [_Item(content=request.input)] if isinstance(request.input, str) else request.input:
+        if item.type in ("item_reference", "compaction") or (item.type == "message" and item.content is None):
+            raise bad_request(_STATELESS.format("a reference to an item, or a compacted one"), "input")
         _add(item, conversation, toolbox)
+    if conversation.is_prefilled:  # here it is a finished message, and an engine would only end it again
+        conversation.user("Continue.")
     echo = {"model": request.model, "tools": request.tools, **{name: getattr(request, name) for name in _ECHOED}}
-    call = conversation.as_call(_fields(request, has_tools=bool(conversation.tools)))
+    call = conversation.as_call(_fields(request))
     return call, writer_for(partial(Response, echo, toolbox), request.stream)
 
 
@@ -118,7 +122,7 @@ def _converted(request: _Request, name: str, kind: Any) -> Any:
         raise bad_request(f"`{name}` is not valid: {error}.", name) from None
 
 
-def _fields(request: _Request, has_tools: bool) -> Json:
+def _fields(request: _Request) -> Json:
     fields = {name: getattr(request, name) for name in ("model", "temperature", "top_p")}
     fields |= {
         "max_tokens": request.max_output_tokens,
@@ -129,9 +133,8 @@ def _fields(request: _Request, has_tools: bool) -> Json:
     if (wanted := request.text and request.text.format) and wanted.type != "text":
         plain = wanted.type == "json_object"
         fields["response_format"] = {"type": wanted.type} if plain else schema_format(wanted.schema, wanted.name)
-    if has_tools or request.tool_choice not in ("auto", "none"):
-        fields["tool_choice"] = _tool_choice(_converted(request, "tool_choice", str | _ToolChoice))
-        fields["parallel_tool_calls"] = request.parallel_tool_calls
+    fields["tool_choice"] = _tool_choice(_converted(request, "tool_choice", str | _ToolChoice))
+    fields["parallel_tool_calls"] = request.parallel_tool_calls
     return fields
 
 
@@ -147,6 +150,8 @@ def _add(item: _Item, conversation: Conversation, toolbox: Toolbox) -> None:
     """Items of other types, such as a hosted tool's calls, have no meaning here."""
     call_id, name = item.call_id or item.id or "", flat_name(item.name or "", item.namespace)
     match item.type, item.role:
+        case "agent_message", _:
+            conversation.user(*_parts(item.content))
         case "message", "assistant":
             conversation.assistant(*_texts(item.content))
         case "message", role:
@@ -165,8 +170,6 @@ def _add(item: _Item, conversation: Conversation, toolbox: Toolbox) -> None:
             conversation.system(*map(conversation.load, toolbox.add(item.tools)))
         case "additional_tools", _:
             conversation.tools += toolbox.add(item.tools)
-        case "item_reference" | "compaction", _:
-            raise bad_request(_STATELESS.format(f"an item of the type `{item.type}`"), "input")
 
 
 def _parts(content: str | list[_Content] | Json | None) -> list[Part]:

@@ -5,8 +5,17 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from ...errors import bad_request
 from ..conversation import Json, function_tool
 
+SEARCH = "tool_search"
+_CLIENT_RUN = (
+    "local_shell",
+    "shell",
+    "apply_patch",
+    "computer",
+    "computer_use_preview",
+)  # their schemas are OpenAI's own
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -15,6 +24,8 @@ class Tool(Struct):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
+    execution: str | None = None
     format: Json | None = None
     tools: "tuple[Tool, ...]" = ()
 
@@ -26,6 +37,7 @@ class Origin:
     name: str
     namespace: str | None = None
     custom: bool = False
+    searches: bool = False
 
 
 class Toolbox:
@@ -40,7 +52,12 @@ class Toolbox:
                 yield from self.add(tool.tools, tool.name)
             elif custom or tool.type == "function":
                 self._origins[name] = Origin(tool.name, namespace, custom)
-                yield function_tool(name, _description(tool), _TEXT_INPUT if custom else tool.parameters)
+                yield function_tool(name, _description(tool), _TEXT_INPUT if custom else tool.parameters, tool.strict)
+            elif tool.type == SEARCH and tool.execution == "client":
+                self._origins[SEARCH] = Origin(SEARCH, searches=True)
+                yield function_tool(SEARCH, tool.description, tool.parameters)
+            elif tool.type in _CLIENT_RUN:
+                raise bad_request(f"No local model knows the tool {tool.type}. Offer it as a `function`.", "tools")
 
     def origin(self, name: str) -> Origin:
         return self._origins.get(name) or Origin(name)

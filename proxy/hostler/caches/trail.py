@@ -1,0 +1,53 @@
+"""A prompt's fingerprint, from which the length of a shared prefix can be told without its text or its tokens."""
+
+from bisect import bisect_left
+from zlib import crc32
+
+import msgspec
+
+from hostler_backends.engines.adapter import Fields
+
+_PIECE = 256  # bytes; a long prompt has longer ones
+_MESSAGES = msgspec.json.Decoder(list[msgspec.Raw])
+
+
+class Trail(msgspec.Struct, frozen=True, gc=False):
+    """Running checksums, at each message's end and at steps inside it. A collision costs only a cold prefill."""
+
+    ends: tuple[int, ...] = ()  # bytes so far
+    sums: tuple[int, ...] = ()
+    gist: int = 0  # how many of them a request must share to be the same conversation
+
+    @classmethod
+    def of(cls, fields: Fields) -> "Trail":
+        ends: list[int] = []
+        sums: list[int] = []
+        size = checksum = before_last = 0
+        messages = _MESSAGES.decode(msgspec.json.encode(fields["messages"])) if "messages" in fields else []
+        for whole in (fields.get("tools", ""), *(messages or [fields.get("prompt", "")])):
+            data, before_last = (
+                memoryview(whole if isinstance(whole, msgspec.Raw) else msgspec.json.encode(whole)),
+                len(ends),
+            )
+            while data:
+                step = max(_PIECE, size // 16)
+                size, checksum, data = size + len(data[:step]), crc32(data[:step], checksum), data[step:]
+                ends.append(size)
+                sums.append(checksum)
+        # Clients edit their last message, but two that differ in their first user message share only a system prompt.
+        gist = before_last if len(messages) > 2 else len(ends) if messages else max(len(ends) - 1, 2)
+        return cls(tuple(ends), tuple(sums), gist)
+
+    @property
+    def size(self) -> int:
+        return self.ends[-1] if self.ends else 0
+
+    def shared(self, other: "Trail") -> int:
+        """Bytes, rounded down."""
+        common = range(min(len(self.sums), len(other.sums)))
+        agreeing = bisect_left(common, True, key=lambda at: self.sums[at] != other.sums[at])
+        return self.ends[agreeing - 1] if agreeing else 0
+
+    def follows(self, earlier: "Trail") -> bool:
+        at = earlier.gist - 1
+        return 0 <= at < min(len(self.sums), len(earlier.sums)) and self.sums[at] == earlier.sums[at]

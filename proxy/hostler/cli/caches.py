@@ -1,0 +1,23 @@
+"""`hostler caches`"""
+
+from argparse import Namespace
+
+from hostler_backends.models.memory import size_words
+
+from ..caches import Store
+from ..logs import printable
+from . import CommandError
+
+
+def run(arguments: Namespace) -> None:
+    store = Store()
+    files = store.files()
+    what = (
+        f"{len(files)} saved conversation(s), {size_words(sum(stat.st_size for _, stat in files))}, in {store.folder}"
+    )
+    if arguments.clear:
+        for file, _ in files:
+            store.remove(file.stem)
+        if any(file.exists() for file, _ in files):
+            raise CommandError(f"Some files in {store.folder} can't be deleted. Check their owner.")
+    print(printable(f"Deleted {what}." if arguments.clear else f"{what}."))

@@ -1,0 +1,148 @@
+"""Conversations outlive their workers."""
+
+import shutil
+import stat
+from unittest.mock import Mock
+
+import pytest
+
+from hostler.caches import Store, Trail
+from support import parrot, real
+from support.harness import wait_until
+
+
+def conversation(name, turns=1):
+    said = [{"role": "user", "content": f"{name} " * 100}, {"role": "assistant", "content": "Yes."}] * turns
+    return [{"role": "system", "content": "Be brief."}, *said[:-1]]
+
+
+def cached(hostler, name, turns=1):
+    reply = hostler.chat(messages=conversation(name, turns), temperature=0).json()
+    assert reply["choices"][0]["message"]["content"] == parrot.ANSWER
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def folder(lab):
+    return lab.home / ".cache/hostler/caches"
+
+
+def unload(hostler):
+    hostler.http.post("/hostler/unload", json={"model": "m"})
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("engine", real.CHAT_ENGINES)
+def test_conversations_come_back_after_an_unload_and_after_a_restart(lab, engine):
+    names = "a" if engine == "llama-cpp-python" else "abc"  # it holds one
+    models = {"m": real.parrot_variant(engine, context=4096)}
+    hostler = lab.hostler(models=models)
+    assert all(cached(hostler, name) < 50 for name in names)
+    unload(hostler)
+    assert all(cached(hostler, name, 2) > 200 for name in names)
+    hostler.process.terminate()
+    hostler.process.wait(20)
+    assert len(list(folder(lab).glob("*.kv"))) == len(names)  # each has replaced its earlier self
+    assert {stat.S_IMODE(each.stat().st_mode) for each in (folder(lab), *folder(lab).iterdir())} == {0o700, 0o600}
+    hostler = lab.hostler(models=models)
+    assert all(cached(hostler, name, 3) > 400 for name in names)
+
+
+@pytest.mark.engines
+def test_a_restored_cache_gives_the_same_reply_on_a_real_model(lab):
+    hostler = lab.hostler(models={"m": real.chat_variant("llama-server", context=512)})
+    messages = [
+        {"role": "system", "content": "My horse is called Thunder. " * 5},
+        {"role": "user", "content": "What is my horse called?"},
+    ]
+    hostler.chat(messages=messages, max_tokens=1)
+    unload(hostler)
+    reply = hostler.chat(messages=messages, max_tokens=20, temperature=0).json()
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 40
+    assert "Thunder" in reply["choices"][0]["message"]["content"]
+
+
+@pytest.mark.engines
+def test_a_long_system_prompt_is_read_once_for_all_of_a_workers_conversations(lab):
+    hostler = lab.hostler(models={"m": real.parrot_variant("llama-server", context=16384)})
+    system = {"role": "system", "content": "x" * 3000}
+    for name, least in (("a", 0), ("b", 3000), ("a", 3200), ("b", 3200)):
+        usage = hostler.chat(messages=[system, conversation(name)[1]]).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] >= least
+
+
+def flip_a_byte(lab):
+    (file,) = wait_until(lambda: list(folder(lab).glob("*.json")))
+    data = bytearray(file.with_suffix(".kv").read_bytes())
+    data[-100] ^= 1
+    file.with_suffix(".kv").write_bytes(data)
+
+
+def spoil_the_note(lab):
+    wait_until(lambda: list(folder(lab).glob("*.json")))[0].write_text("{")
+
+
+def make_it_unwritable(lab):
+    wait_until(lambda: list(folder(lab).glob("*.json")))
+    shutil.rmtree(folder(lab))
+    folder(lab).touch()
+
+
+def clear(lab):
+    wait_until(lambda: list(folder(lab).glob("*.json")))
+    assert "Deleted 1 saved" in lab.command("caches", "--clear").stdout
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("harm", [flip_a_byte, spoil_the_note, make_it_unwritable, clear])
+def test_a_lost_cache_costs_only_a_cold_prefill(lab, harm):
+    hostler = lab.hostler(models={"m": real.parrot_variant("llama-server", context=4096)})
+    cached(hostler, "a")
+    unload(hostler)
+    harm(lab)
+    assert cached(hostler, "a", 2) < 50
+    unload(hostler)
+    assert hostler.metric("retries_total") == 0
+
+
+@pytest.mark.engines
+def test_other_settings_have_other_caches_and_they_can_be_turned_off(lab):
+    hostler = lab.hostler(models={"m": real.parrot_variant("llama-server", context=4096)})
+    cached(hostler, "a")
+    models = {"m": real.parrot_variant("llama-server", context=4096, kv_bits=8)}
+    hostler.reconfigure(models=models)
+    assert cached(hostler, "a", 2) < 50
+    wait_until(lambda: list(folder(lab).glob("*.json")))
+    hostler.reconfigure(models=models, saved_caches=0)
+    unload(hostler)
+    assert (cached(hostler, "a", 3) < 50, len(list(folder(lab).glob("*.kv")))) == (True, 1)
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return Store(limit=250)
+
+
+def test_the_least_recently_used_go_when_the_cap_is_passed(store):
+    def save(tokens):
+        store.file(name := store.reserve("key", 100)).write_bytes(bytes(100))
+        store.commit(name, Trail(), tokens)
+
+    save(1)
+    save(2)
+    wait_until(
+        lambda: (
+            store.is_sound(next(e for e in store.entries("key") if e.tokens == 1))
+            and store.entries("key")[0].tokens == 2
+        )
+    )
+    save(3)
+    assert sorted(entry.tokens for entry in store.entries("key")) == [1, 3]
+
+
+def test_nothing_is_saved_that_would_pass_the_cap_or_fill_the_disk(store, monkeypatch):
+    with pytest.raises(OSError, match="saved_caches"):
+        store.reserve("key", 251)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: Mock(free=2**30))
+    with pytest.raises(OSError, match="of the disk"):
+        store.reserve("key", 1)
