@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt --compile-bytecode
 
-.PHONY: run test test-fast lint bench bench-models chaos constraints
+.PHONY: run test test-fast lint bench bench-models bench-caches chaos constraints
 
 run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" adds to the command
 	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
@@ -23,11 +23,16 @@ lint: .venv/.dev
 
 bench: .venv/.dev .tools/peers/.done  ## The proxy's own cost, beside smg and vllm-router
 	$(BIN)/python benchmarks/overhead.py --peers .tools/peers/bin $(ARGS)
+	$(BIN)/python benchmarks/scaling.py
 
 bench-models: .venv/.test  ## Reading headers, memory estimates and swapping; needs llama-server and ollama on PATH
 	PYTHONPATH=tests $(BIN)/python benchmarks/headers.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/swapping.py
+
+bench-caches: .venv/.test  ## Saved caches, affinity and batching, beside the bare engines; needs llama-server on PATH
+	PYTHONPATH=tests $(BIN)/python benchmarks/caches.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/batching.py
 
 chaos: .venv/.dev  ## 10,000 requests while workers are killed and frozen
 	PYTHONPATH=tests $(BIN)/python benchmarks/chaos.py $(ARGS)

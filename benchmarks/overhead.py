@@ -21,7 +21,7 @@ from running import answers, conclude, free_port, running
 from workloads import KEY, one_round
 
 PEERS = {"smg": ["smg", "launch"], "vllm-router": ["vllm-router"]}
-MAX_RSS_MB = 70
+TARGETS = {"ttft_us": 0.8, "agent_us": 0.6, "request_us": 2.0, "token_us": 1.5, "rss_mb": 1.0}
 
 
 def commands(folder: Path, peers: Path, engine_port: int):
@@ -68,8 +68,7 @@ def main() -> None:
     for name, row in table.items():
         print(f"{name:24}" + "".join(f"{value:12.0f}" for value in row.values()))
     print(f"{'ratio to the better peer':24}" + "".join(f"{ratio:12.2f}" for ratio in ratios.values()))
-    targets = {f"{key} ratio <= 1": ratios[key] <= 1 for key in ("ttft_us", "agent_us")}
-    targets[f"rss_mb < {MAX_RSS_MB}"] = ours["rss_mb"] < MAX_RSS_MB
+    targets = {f"{key} ratio <= {most}": ratios[key] <= most for key, most in TARGETS.items()}
     conclude(targets)
 
 

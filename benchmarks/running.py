@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 
@@ -65,8 +67,9 @@ def hostler(**config):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "config.yaml")
         file.write_text(json.dumps({"listen": f"127.0.0.1:{port}", "discover": False, **config}))
+        env = os.environ | {"XDG_CACHE_HOME": folder, "XDG_STATE_HOME": folder}
         with (
-            running([sys.executable, "-m", "hostler", "serve", "--config", file], answers(port, "/health")),
+            running([sys.executable, "-m", "hostler", "serve", "--config", file], answers(port, "/health"), env=env),
             client(port) as http,
         ):
             yield http
@@ -74,6 +77,28 @@ def hostler(**config):
 
 def client(port: int) -> httpx.Client:
     return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False, verify=False)
+
+
+def words(count: int) -> str:
+    """Each is one token, and no cache has seen them in this order."""
+    return " ".join(random.choices(["horse", "river", "stone", "light", "night", "house", "water", "field"], k=count))
+
+
+def first_token(http: httpx.Client, model: str, prompt: str | list, tokens: int, **fields) -> SimpleNamespace:
+    """Streams a chat or a text completion, and notes when each piece came."""
+    route, name = ("completions", "prompt") if isinstance(prompt, str) else ("chat/completions", "messages")
+    body = {"model": model, name: prompt, "max_tokens": tokens, "temperature": 0, "stream": True, **fields}
+    began, times, text, usage = time.monotonic(), [], "", None
+    with http.stream("POST", f"/v1/{route}", json=body | {"stream_options": {"include_usage": True}}) as reply:
+        reply.raise_for_status()
+        for event in (json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {")):
+            usage = event.get("usage") or usage
+            for choice in event["choices"]:
+                piece = choice.get("text") or choice.get("delta", {}).get("content") or ""
+                times += [time.monotonic()] if piece or choice.get("finish_reason") else []
+                text += piece
+    worker = reply.headers.get("x-hostler-worker")
+    return SimpleNamespace(seconds=times[0] - began, times=times, text=text, usage=usage, worker=worker)
 
 
 def conclude(targets: dict[str, bool]) -> None:

@@ -1,6 +1,7 @@
 """Takes a call to a worker and its reply back. After a failure it starts again, or goes on from where it broke."""
 
 import time
+from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -43,20 +44,23 @@ class Relay:
     def __init__(self, inventory: Inventory, fleet: Fleet) -> None:
         self._inventory, self._fleet = inventory, fleet
 
-    async def run(self, call: Call, sink: Sink, meter: Meter) -> None:
-        if call.unseeing or call.route in (COUNT, LOAD):
-            choice = await self._inventory.choose(call.model)
-            meter.model = choice.model.name
-            if call.unseeing and not choice.can(call.needs):
-                call = replace(call, fields=call.unseeing, needs=call.needs - {Ability.IMAGES})
-            if call.route == COUNT:
-                return await sink.finish(
-                    {"prompt_tokens": await count_tokens(call, self._fleet.running(choice.variants))}
-                )
-            if call.route == LOAD:
-                await self._load(call, choice)
-                return await sink.finish(None)
-        return await self._generate(call, sink, meter)
+    def run(self, call: Call, sink: Sink, meter: Meter) -> Awaitable[None]:
+        """It is no coroutine itself, because each one on the way is resumed for every token."""
+        plain = not call.unseeing and call.route not in (COUNT, LOAD)
+        return (self._generate if plain else self._look_first)(call, sink, meter)
+
+    async def _look_first(self, call: Call, sink: Sink, meter: Meter) -> None:
+        choice = await self._inventory.choose(call.model)
+        meter.model = choice.model.name
+        if call.unseeing and not choice.can(call.needs):
+            call = replace(call, fields=call.unseeing, needs=call.needs - {Ability.IMAGES})
+        if call.route == COUNT:
+            await sink.finish({"prompt_tokens": await count_tokens(call, self._fleet.running(choice.variants))})
+        elif call.route == LOAD:
+            await self._load(call, choice)
+            await sink.finish(None)
+        else:
+            await self._generate(call, sink, meter)
 
     async def _load(self, call: Call, choice: Choice) -> None:
         if call.keep_alive == 0:

@@ -32,8 +32,10 @@ class Transcript:
 
     def record(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
-            for choice in chunk.choices:
-                self._envelope = self._envelope or chunk.members
+            self._envelope = self._envelope or (chunk.members if chunk.choices else {})
+            if chunk.text:
+                self._content.append(chunk.text)
+            for choice in () if chunk.text else chunk.choices:
                 self.finished = self.finished or bool(choice.finish_reason)
                 delta = choice.delta
                 if text := choice.text or (delta and delta.content):

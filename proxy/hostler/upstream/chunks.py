@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Raw
@@ -39,6 +39,18 @@ class Chunk(msgspec.Struct, gc=False):
     usage: dict[str, Any] | None
     has_output: bool
     timings: Raw | None = None
+    text: str = ""  # set only where the chunk is nothing but more of the first choice's content, as nearly all are
+
+
+class _PlainDelta(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    content: Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class _PlainChoice(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    delta: _PlainDelta
+    index: Literal[0] = 0
+    finish_reason: None = None
+    logprobs: None = None
 
 
 class Timings(msgspec.Struct):
@@ -51,6 +63,7 @@ class Timings(msgspec.Struct):
 
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 _CHOICES = msgspec.json.Decoder(list[Choice] | None)
+_PLAIN = msgspec.json.Decoder(tuple[_PlainChoice])
 _USAGE = msgspec.json.Decoder(dict[str, Any] | None)
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -69,8 +82,14 @@ def read_members(data: bytes, infinities: bool = True) -> Members:
 
 
 def read_chunk(members: Members) -> Chunk:
-    choices = (_CHOICES.decode(members["choices"]) or []) if "choices" in members else []
     usage = _USAGE.decode(members.pop("usage")) if "usage" in members else None
+    if usage is None:
+        try:
+            text = _PLAIN.decode(members["choices"])[0].delta.content
+            return Chunk(members, [Choice(0, Delta(text))], None, True, None, text)
+        except (KeyError, msgspec.ValidationError):
+            pass
+    choices = (_CHOICES.decode(members["choices"]) or []) if "choices" in members else []
     has_output = False
     for choice in choices:
         has_output = has_output or choice.has_output

@@ -92,11 +92,11 @@ class Connection(asyncio.Protocol):
         self._keep_alive = False
         self.close()
 
-    async def _wait(self) -> None:
+    def _wait(self) -> asyncio.Future[None]:
         if self._error:
             raise copy(self._error)  # the one that is kept must not hold a traceback, and so the request
         self._wakeup = self._loop.create_future()
-        await self._wakeup
+        return self._wakeup
 
     def _wake(self) -> None:
         if self._wakeup and not self._wakeup.done():

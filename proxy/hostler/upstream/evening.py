@@ -20,12 +20,10 @@ class Evener:
         self._arguments = ""  # of the last call
         self._several = fields.get("n", 1) if "messages" in fields else 1
         self._introduced = False
-        self._always = self._one_call or self._may_cut_calls or self._several > 1 or self._alternatives is not False
+        self.always = self._one_call or self._may_cut_calls or self._several > 1 or self._alternatives is not False
 
     def __call__(self, chunk: Chunk) -> Chunk:
-        if not chunk.choices or not (
-            self._always or any(each.delta and each.delta.reasoning for each in chunk.choices)
-        ):
+        if not chunk.choices or not (self.always or any(each.delta and each.delta.reasoning for each in chunk.choices)):
             return chunk
         choices = choices_of(chunk)
         for choice in choices:

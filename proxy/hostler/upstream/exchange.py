@@ -23,6 +23,8 @@ GENERATING_ROUTES = ("/chat/completions", "/completions")
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _MAX_ERROR_BYTES = 16 * 2**20  # some servers quote the whole request
 _MAX_REPLY_BYTES = 512 * 2**20
+_LF, _CR = b"\n\r"
+_BREAKS_TO_SPACES = bytes.maketrans(b"\n\r", b"  ")
 _USUAL = (b"", b"message")
 _NOTHING = (b"null", b'""', b"{}", b"false")
 
@@ -111,22 +113,27 @@ class Exchange:
         if not data:
             prompt = self._fields.get("prompt")  # not every server sends [DONE]; then no choice may be missing
             return self._end(self._fields.get("n", 1) * (len(prompt) if isinstance(prompt, list) else 1))
-        if b": keepalive" in data:  # a prefill report or a step's heartbeat. Other comments come from a mere timer
-            self._upstream.activity.progress += 1
+        before = len(chunks)
         for name, payload in parser.feed(data):
-            if name == b"error":
-                raise self._refusal(None, payload)
-            if payload.startswith(b"[DONE]"):
-                return self._end()
-            if payload.strip() and (name in _USUAL or b'"choices"' in payload or b'"error"' in payload):  # else a ping
+            if not name and payload[:1] == b"{":
                 self._add(self._members(payload), chunks)
+            elif name == b"error":
+                raise self._refusal(None, payload)
+            elif payload.startswith(b"[DONE]"):
+                return self._end()
+            elif payload.strip() and (
+                name in _USUAL or b'"choices"' in payload or b'"error"' in payload
+            ):  # else a ping
+                self._add(self._members(payload), chunks)
+        if len(chunks) == before and b": keepalive" in data:  # other comments come from a mere timer
+            self._upstream.activity.progress += 1
         return None
 
     def _members(self, data: bytes) -> Members:
         if not data.isascii():  # values that stay undecoded would carry bad bytes to the client
             data = data.decode(errors="replace").encode()
         # In valid JSON a line break is only white space, but inside an event it would end the line.
-        members = read_members(data.replace(b"\n", b" ").replace(b"\r", b" "))
+        members = read_members(data.translate(_BREAKS_TO_SPACES) if _LF in data or _CR in data else data)
         if "error" in members and bytes(members["error"]) not in _NOTHING:
             raise self._refusal(None, data)
         return members
@@ -134,10 +141,14 @@ class Exchange:
     def _add(self, members: Members, chunks: list[Chunk]) -> None:
         self._upstream.activity.progress += 1
         if "prompt_progress" in members and "return_progress" not in self._fields:
-            return
-        chunk = self._even(read_chunk(members))
+            return None
+        chunk = read_chunk(members)
+        if self._even.always or not chunk.text:
+            chunk = self._even(chunk)
         if "timings" in members and not chunk.usage:
             chunk.timings = members["timings"] if "timings_per_token" in self._fields else members.pop("timings")
+        if chunk.text and self._answered_at and 0 in self._finished:
+            return chunks.append(chunk)
         if chunk.has_output and not self._answered_at:
             self._errand.unread, self._answered_at = b"", time.monotonic()
         if chunk.usage and self._answered_at:
@@ -151,7 +162,7 @@ class Exchange:
             prompt = (chunk.choices[0].index or 0) // self._fields.get("n", 1) if chunk.choices else 0
             self._usages.append((prompt, chunk.usage))
             chunk.usage = add_usages(self._usages)
-        chunks.append(chunk)
+        return chunks.append(chunk)
 
     def _measure(self, usage: dict[str, Any]) -> None:
         """A prefill's speed is known only where the worker says how much it had cached."""

@@ -1,10 +1,14 @@
 """Server-sent events, however they are framed and wherever the bytes are cut."""
 
+import re
 from codecs import BOM_UTF8
 
 from .connection import Broken
 
 MAX_EVENT_BYTES = 16 * 2**20
+_CR = ord("\r")
+
+_ONE_LINERS = re.compile(rb"data: (.*+(?:\n\ndata: .*+)*+)\n\n")  # how nearly all of a stream comes
 
 Event = tuple[bytes, bytes]
 """Its name, which is usually empty, and its data."""
@@ -18,8 +22,12 @@ class EventParser:
         self._name = b""
         self._data: list[bytes] = []
         self._size = 0
+        self._between_events = True
 
     def feed(self, data: bytes) -> list[Event]:
+        if self._between_events and _CR not in data and (one_liners := _ONE_LINERS.fullmatch(data)):
+            self._first_line = False
+            return [(b"", each) for each in one_liners[1].split(b"\n\ndata: ")]
         events = []
         for line in self._lines(data):
             if not line:
@@ -37,6 +45,7 @@ class EventParser:
                 events.append((field, value))
         if self._size + len(self._partial) > MAX_EVENT_BYTES:
             raise Broken(f"sent an event of over {MAX_EVENT_BYTES:,} bytes")
+        self._between_events = not (self._partial or self._data or self._name or self._after_cr)
         return events
 
     def _lines(self, data: bytes) -> list[bytes]:

@@ -1,15 +1,18 @@
 """uvicorn's HTTP/1.1, with the limits that it lacks: on headers' size, and on clients that stop sending or reading."""
 
+import asyncio
 import fcntl
 import logging
 import socket
 import sys
 import termios
+import weakref
 from contextlib import suppress
 from http import HTTPStatus
+from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from ..dialects import openai
 from ..errors import HostlerError
@@ -25,6 +28,23 @@ _TOO_LARGE = HostlerError(
 _NOT_HTTP = HostlerError(
     400, "invalid_request", "That is not an HTTP/1.1 request. Hostler speaks http://, not https://."
 )
+
+
+class _Cork:
+    """Sends a reply's head together with the start of its body, which saves both ends a system call."""
+
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle, self._transport, self._head = weakref.proxy(cycle), cycle.transport, b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._cycle.transport = self._transport
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -72,6 +92,8 @@ class LimitedProtocol(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self._in_head, self._head_bytes = False, 0
             super().on_headers_complete()
+            if self.scope["method"] == "POST" and not self.expect_100_continue:
+                self.cycle.transport = cast(asyncio.Transport, _Cork(self.cycle))
 
     def on_message_complete(self) -> None:
         if not self._in_head:

@@ -1,6 +1,7 @@
 """Puts the parts together, and serves until a signal asks for a drain."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -61,6 +62,7 @@ async def serve(
         """Beside the server, which listens at once. Requests wait for the first catalog."""
         await inventory.start()
         on_ready(inventory.catalog)
+        gc.freeze()  # or each full collection walks through every imported module again
         await reloader.run(adopt)
 
     try:

@@ -26,7 +26,7 @@ class StreamWriter(StreamingWriter):
     def feed(self, chunks: list[Chunk]) -> bytes:
         events = []
         for chunk in chunks:
-            passes = bool(chunk.choices or (chunk.members and not chunk.usage))
+            passes = chunk.choices or (bool(chunk.members) and not chunk.usage)
             chunk.members["model"] = self._model
             if chunk.usage:  # workers report it in different places, and `finish` in the one that OpenAI does
                 self._beside_usage = chunk.members
@@ -57,15 +57,21 @@ class WholeWriter(Writer):
         self._model, self._chat = model, chat
         self._members: Members = {}
         self._choices: dict[int, dict[str, Any]] = {}
+        self._texts: list[str] = []  # plain pieces, which are merged as one
 
     def feed(self, chunks: list[Chunk]) -> bytes:
         for chunk in chunks:
             self._members.update(chunk.members)
+            if chunk.text:
+                self._texts.append(chunk.text)
+                continue
+            self._merge_texts()
             for choice in choices_of(chunk):
                 merge_choice(self._choices.setdefault(choice.get("index") or 0, {}), choice)
         return b""
 
     def finish(self, usage: Usage) -> bytes:
+        self._merge_texts()
         reply = {
             **self._members,
             "object": "chat.completion" if self._chat else "text_completion",
@@ -75,6 +81,11 @@ class WholeWriter(Writer):
         if "id" not in reply or "created" not in reply:
             reply = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), **reply}
         return encode({**reply, "usage": usage} if usage else reply)
+
+    def _merge_texts(self) -> None:
+        if self._texts:
+            merge_choice(self._choices.setdefault(0, {}), {"delta": {"content": "".join(self._texts)}})
+            self._texts.clear()
 
     def _whole(self, index: int, choice: dict[str, Any]) -> dict[str, Any]:
         message = {"role": "assistant", "content": "", **choice.pop("delta", {})}
