@@ -15,6 +15,9 @@ swap_after: 10s
 # Serve the models of Hugging Face's, LM Studio's, llama.cpp's and Ollama's folders: true, false, or further folders.
 discover: true
 
+# Disk for conversations' KV caches, which are saved when a model is unloaded. They hold your prompts; 0 turns them off.
+saved_caches: 10GiB
+
 # ${NAME} reads the environment. Quote it inside [ ] or { }.
 #-api_keys: ["${HOSTLER_KEY}"]
 
@@ -29,7 +32,7 @@ models:
   # One name in both formats. Clients ask for qwen3-8b, or pin one: qwen3-8b:mlx, qwen3-8b:gguf, qwen3-8b:q4_k_m.
 #-  qwen3-8b:
 #-    aliases: [gpt-4o, "claude-*"]
-#-    prefer: [mlx, gguf]
+#-    prefer: [mlx, gguf]           # or fastest, after `hostler bench qwen3-8b`
 #-    context: 32768                # tokens that one request may use
 #-    variants:
 #-      - source: mlx-community/Qwen3-8B-4bit

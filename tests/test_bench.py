@@ -14,7 +14,6 @@ QUICK = ("--concurrency", "1,2", "--rounds", 1, "--output-tokens", 10)
 def models(lab):
     slow, fast = (lab.scripted(words=["a"] * 10, gap=gap) for gap in (0.05, 0.005))
     variants = [slow.variant(format="gguf", parallel=1), fast.variant(format="mlx")]
-    variants[1]["command"] = ["env", *variants[1]["command"]]
     lab.workers = slow, fast
     return {"m": {"prefer": "fastest", "variants": variants}}
 

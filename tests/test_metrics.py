@@ -65,6 +65,7 @@ def test_status_by_route_and_by_command(lab, hostler):
     hostler.chat()
     (worker,) = json.loads(lab.command("status", "--url", hostler.url, "--json").stdout)["workers"]
     assert worker.pop("pid") > 0
+    assert worker.pop("variant") == hostler.status()["models"][0]["variants"][0]["key"]
     assert worker == {
         "id": "m-mlx-0",
         "model": "m",

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,13 +30,16 @@ read pid && read _
 class LogTail:
     """The last lines that a program wrote."""
 
-    def __init__(self, length: int = 200) -> None:
+    def __init__(self, on_line: Callable[[str], None] = lambda line: None, length: int = 20) -> None:
+        self._on_line = on_line
         self._lines: deque[bytes] = deque(maxlen=length)
         self._partial = b""
 
     def write(self, data: bytes) -> None:
         *lines, rest = (self._partial + data).replace(b"\r", b"\n").split(b"\n")
-        self._lines.extend(line[:_MAX_LINE] for line in lines if line.strip())
+        for line in (line[:_MAX_LINE] for line in lines if line.strip()):
+            self._lines.append(line)
+            self._on_line(line.decode(errors="replace"))
         self._partial = rest[:_MAX_LINE]
 
     def last(self, count: int) -> list[str]:

@@ -1,9 +1,11 @@
 """Prometheus metrics. Every label value comes from the catalog or the fleet, never from a client."""
 
 from collections import Counter as Tally
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -21,6 +23,10 @@ _WORKER = (*_VARIANT, "worker")
 
 def _labels(worker: Worker) -> tuple[str, str, str]:
     return worker.variant.model, worker.variant.format, worker.id
+
+
+class Finished(Protocol):
+    def summary(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
+        self.recent: deque[Finished] = deque(maxlen=200)
         self._lost: set[tuple[str, str, str]] = set()
         self._families = Series(
             self._histogram("time_to_first_token_seconds", "From arrival to the first output"),
@@ -58,6 +65,8 @@ class Metrics:
         self.series = cache(self._series)
         self.requests = cache(self._counter("requests", "Finished requests", (*_VARIANT, "api", "outcome")).labels)
         self._starts = self._counter("worker_starts", "Worker processes started")
+        self._failures = self._counter("worker_failures", "Workers that crashed, hung or could not start")
+        self._evictions = self._counter("evictions", "Workers that had to make room for another model")
         self._load = self._histogram("worker_load_seconds", "From a worker's spawn to its first token")
 
     def watch(self, fleet: Fleet) -> None:
@@ -69,12 +78,18 @@ class Metrics:
     def worker_started(self, worker: Worker) -> None:
         self._lost.discard(_labels(worker))
         self._starts.labels(*_labels(worker)[:2]).inc()
+        for counter in (self._failures, self._evictions):  # from 0, or the first one would be no increase
+            counter.labels(*_labels(worker)[:2])
+
+    def worker_evicted(self, worker: Worker) -> None:
+        self._evictions.labels(*_labels(worker)[:2]).inc()
 
     def worker_loaded(self, worker: Worker, seconds: float) -> None:
         self._load.labels(*_labels(worker)[:2]).observe(seconds)
 
     def worker_lost(self, worker: Worker) -> None:
         self._lost.add(_labels(worker))
+        self._failures.labels(*_labels(worker)[:2]).inc()
 
     def _series(self, model: str, kind: str) -> Series:
         return Series(*(family.labels(model, kind) for family in vars(self._families).values()))

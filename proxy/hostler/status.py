@@ -8,15 +8,20 @@ from .variants import Variant
 
 
 def model_status(model: Model) -> dict[str, Any]:
-    return {"name": model.name, "aliases": model.aliases, "variants": [_variant(each) for each in model.variants]}
+    return {
+        "name": model.name,
+        "aliases": model.aliases,
+        "variants": [_variant(each, model) for each in model.variants],
+    }
 
 
-def _variant(variant: Variant) -> dict[str, Any]:
+def _variant(variant: Variant, model: Model) -> dict[str, Any]:
+    others = {pin for other in model.variants if other is not variant for pin in other.pins}
     return {
         "format": variant.format,
         "quantization": variant.info.quantization if variant.info else None,
         "bits_per_weight": round(variant.info.bits_per_weight, 2) if variant.info else None,
-        "pins": variant.pins,
+        "pinned_name": next((f"{model.name}:{pin}" for pin in variant.pins if pin not in others), None),
         "key": variant.key,
         "engine": variant.adapter.name if variant.adapter else None,
         "source": variant.origin,
@@ -37,6 +42,7 @@ def worker_status(worker: Worker) -> dict[str, Any]:
     return {
         "id": worker.id,
         "model": variant.model,
+        "variant": variant.key,
         "format": variant.format,
         "engine": variant.adapter.name if variant.adapter else None,
         "state": worker.state,

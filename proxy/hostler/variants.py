@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from zlib import crc32
 
 from hostler_backends.engines import ENGINES, choose_engine
 from hostler_backends.engines.adapter import Adapter
@@ -52,9 +53,9 @@ class Variant:
     @property
     def key(self) -> str:
         """What its measured speed is filed under."""
-        return f"{self.model} {self.adapter.name if self.adapter else ''} {self.origin}".encode(
-            errors="replace"
-        ).decode()
+        words = (*(self.settings.command or ()), *self.settings.args)  # as a checksum, because they may hold keys
+        key = f"{self.model} {self.adapter.name if self.adapter else ''} {self.origin} {crc32(ascii(words).encode()):x}"
+        return key.encode(errors="replace").decode()
 
     @property
     def label(self) -> str:

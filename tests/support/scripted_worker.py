@@ -4,6 +4,7 @@ Its script is FOLDER/script.json, read at every request, overlaid with the reque
 
     models, key, tls, prefix   what it lists, the key it wants, its certificate file, and its path (/v1)
     owned_by                   what its list says it is
+    says                       print this at the start
     fail_at_start              print this and exit
     stubborn, child            ignore SIGTERM; start a child that "stays" in the group, "leaves" it, or is a "daemon"
     health                     "hang", or the status of GET /health
@@ -206,6 +207,7 @@ def main():
     if plan.get("stubborn"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     note("start", argv=sys.argv, env=dict(os.environ), child=start_child(plan["child"]) if "child" in plan else None)
+    print(plan.get("says", ""), flush=True)
     if "fail_at_start" in plan:
         sys.exit(plan["fail_at_start"])
     server = Server(("127.0.0.1", int(sys.argv[2])), Handler)

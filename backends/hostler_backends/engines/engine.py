@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 import shlex
+import subprocess
 import sys
 import uuid
 from abc import abstractmethod
@@ -55,6 +57,11 @@ class Engine(Program):
     @abstractmethod
     def build(cls, env: Mapping[str, str]) -> str:
         """Changes whenever the engine does."""
+
+    @classmethod
+    @abstractmethod
+    def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
+        """Its version, and what is wrong with it together with the fix."""
 
     def cache_key(self, env: Mapping[str, str]) -> str:
         """A saved KV cache is good only for the same weights, engine and settings. Context and slots don't matter."""
@@ -150,6 +157,24 @@ def package_versions(*names: str) -> str:
     return " ".join(
         each.name for folder in sys.path for name in names for each in Path(folder).glob(f"{name}-*.dist-info")
     )
+
+
+def package_version(name: str) -> tuple[int, ...]:
+    """Empty for one that is not installed."""
+    return tuple(map(int, re.findall(r"\d+", package_versions(name))[:3]))
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version)) or "of an unknown version"
+
+
+def output_of(command: list[str], env: Mapping[str, str]) -> tuple[bool, str]:
+    """Whether it succeeded, and all that it wrote."""
+    try:
+        result = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return False, str(error)
+    return result.returncode == 0, (result.stdout + result.stderr).strip()
 
 
 def worker_command(module: str) -> list[str]:

@@ -1,12 +1,22 @@
 """llama-cpp-python, run by our own worker."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from ..machine import Gpu
 from ..models.info import Task
 from ..models.memory import MIB, Footprint, kv_cache_bytes
-from .engine import OUR_WORKERS_ABILITIES, package_versions, pip_install, worker_command
+from .engine import (
+    OUR_WORKERS_ABILITIES,
+    dotted,
+    output_of,
+    package_version,
+    package_versions,
+    pip_install,
+    worker_command,
+)
 from .llama_cpp import LlamaCppEngine
 
 _RUNTIME = 110 * MIB
@@ -31,6 +41,19 @@ class LlamaCppPython(LlamaCppEngine):
     @classmethod
     def build(cls, env: Mapping[str, str]) -> str:
         return package_versions("llama_cpp_python")
+
+    @classmethod
+    def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
+        version = package_version("llama_cpp_python")
+        script = "import llama_cpp; print('offloads', llama_cpp.llama_supports_gpu_offload())"
+        runs, said = output_of([sys.executable, "-P", "-c", script], env)
+        if not (runs and (0, 3, 38) <= version < (0, 4)):
+            return dotted(version), f"Hostler's worker can't use it. Run: {cls.install_line()}"
+        if gpu and "offloads True" not in said:
+            return dotted(
+                version
+            ), "It was built without GPU support. Rebuild it with your GPU's CMAKE_ARGS, or install llama-server."
+        return dotted(version), None
 
     @property
     def slots(self) -> int:

@@ -1,5 +1,6 @@
 """llama.cpp's own server."""
 
+import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -11,10 +12,11 @@ from ..machine import Gpu
 from ..models.info import Task
 from ..models.memory import MIB, Footprint, kv_cache_bytes
 from .adapter import CONTINUING, Ability, Fields, decoded
-from .engine import stamp
+from .engine import output_of, stamp
 from .llama_cpp import BATCH, LlamaCppEngine
 from .llama_server_api import LlamaServerApi, in_its_terms
 
+_TESTED_BUILD = 9222
 _RUNTIME = 90 * MIB
 _CHECKPOINTS = 3  # of each slot's sliding-window and recurrent layers, which can't be rewound otherwise
 
@@ -50,6 +52,20 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
     @classmethod
     def build(cls, env: Mapping[str, str]) -> str:
         return stamp(Path(shutil.which("llama-server", path=env.get("PATH")) or ""))
+
+    @classmethod
+    def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
+        runs, said = output_of(["llama-server", "--version"], env)
+        if not (runs and (version := re.search(r"version: (\d+).*", said))):
+            return f"It doesn't run: {said[-200:]}", f"Install it again: {cls.install_line()}"
+        if 1 < int(version[1]) < _TESTED_BUILD:  # a build from a source archive calls itself 1
+            return version[0], f"Hostler is tested with build {_TESTED_BUILD}. Upgrade it."
+        devices = output_of(["llama-server", "--list-devices"], env)[1].rpartition("Available devices")[2]
+        if gpu and not re.search(r"^\s+(?!BLAS|CPU)\w+: ", devices, re.MULTILINE):
+            return version[
+                0
+            ], "It has no GPU support, and this machine has a GPU. Install a Metal, CUDA, ROCm or Vulkan build."
+        return version[0], None
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:

@@ -9,7 +9,15 @@ from ..machine import Gpu
 from ..models.info import Format, Task
 from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
 from .adapter import Ability
-from .engine import OUR_WORKERS_ABILITIES, Engine, package_versions, pip_install, worker_command
+from .engine import (
+    OUR_WORKERS_ABILITIES,
+    Engine,
+    dotted,
+    package_version,
+    package_versions,
+    pip_install,
+    worker_command,
+)
 
 _CONVERSATIONS = 10
 _RUNTIME = 170 * MIB
@@ -37,6 +45,17 @@ class MlxLm(Engine):
     @classmethod
     def build(cls, env: Mapping[str, str]) -> str:
         return package_versions("mlx", "mlx_lm")
+
+    @classmethod
+    def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
+        core, own = package_version("mlx"), package_version("mlx_lm")
+        faults = {
+            "MLX before 0.32.2 batches slowly": core < (0, 32, 2),
+            "Hostler's worker needs mlx-lm 0.32.2 or a later 0.32": not (0, 32, 2) <= own < (0, 33),
+            "Without llguidance it can't follow a schema": not package_version("llguidance"),
+        }
+        found = ". ".join(fault for fault, holds in faults.items() if holds)
+        return f"{dotted(own)}, on MLX {dotted(core)}", f"{found}. Run: {cls.install_line()}" if found else None
 
     def conversations(self, batch: int) -> int:
         return max(batch, _CONVERSATIONS)

@@ -19,7 +19,7 @@ class CommandError(Exception):
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
-    arguments = _parser().parse_args()
+    arguments = parser().parse_args()
     try:
         sys.exit(import_module(f"{__name__}.{arguments.command}").run(arguments))
     except (CommandError, ConfigError, ModelError) as error:
@@ -30,10 +30,11 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit's own flush fails too
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="hostler", description="One OpenAI-compatible endpoint over MLX and GGUF.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+def parser() -> argparse.ArgumentParser:
+    exits = "It exits with 0 for success, 1 for a failure, 2 for wrong usage, and 3 for a service that isn't running."
+    top = argparse.ArgumentParser("hostler", description="One endpoint over MLX and GGUF models.", epilog=exits)
+    top.add_argument("--version", action=_Version, nargs=0, help="show the version")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *, talks: bool = False, json: bool = False) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
@@ -48,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     serve = command("serve", "serve the configured models and any SOURCEs")
     serve.add_argument("sources", nargs="*", metavar="SOURCE", help="a GGUF file, an MLX folder, or org/name[:QUANT]")
     serve.add_argument("--listen", type=_address, metavar="HOST:PORT", help="default: localhost:7420")
+    serve.add_argument("--env-file", type=Path, metavar="FILE", help="read NAME=value lines into the environment")
+    serve.add_argument("--log-file", type=Path, metavar="FILE", help="log there, and keep it under 10 MiB")
     command("check", "validate the config, and print what would be served")
     command("models", "list what can be served, whether it fits, and what was skipped", json=True)
     inspect = command("inspect", "explain a model's quantisation and the memory that it needs", json=True)
@@ -75,7 +78,18 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--concurrency", type=_levels, default=[1, 2, 4, 8], metavar="N,...", help=levels)
     status = command("status", "show a running Hostler's workers", talks=True, json=True)
     status.add_argument("--watch", action="store_true", help="keep it up to date")
-    return parser
+    logs = command("logs", "show a running Hostler's latest log lines, and its workers'", talks=True)
+    logs.add_argument("model", nargs="?", metavar="MODEL", help="only this model's")
+    logs.add_argument("-f", "--follow", action="store_true", help="go on showing new ones")
+    service = command("service", "run Hostler under launchd or systemd")
+    service.add_argument("action", choices=("install", "uninstall", "restart", "status"))
+    service.add_argument("--manager", choices=("launchd", "systemd"), help="default: this machine's")
+    service.add_argument("--system", action="store_true", help="start at boot, not at login; needs sudo")
+    service.add_argument("--print", action="store_true", help="only print the service's file")
+    command("doctor", "check the engines, the config, the port, the models and the service")
+    completion = commands.add_parser("completion", help="print a shell's completion script")
+    completion.add_argument("shell", choices=("bash", "zsh"))
+    return top
 
 
 def _address(text: str) -> Address:

@@ -87,16 +87,13 @@ def _variants(remote: Remote, name: str) -> Iterator[Result]:
     entry = remote.call("GET", f"/v1/models/{quote(name, safe='')}", timeout=None)
     model = next(each for each in remote.call("GET", "/hostler/status")["models"] if each["name"] == entry["root"])
     for variant in (each for each in model["variants"] if each["key"] in entry["variants"]):
-        others = {pin for other in model["variants"] if other is not variant for pin in other["pins"]}
-        pin = next((pin for pin in variant["pins"] if pin not in others), None)
         result = {
             "model": model["name"],
-            "asked_as": f"{model['name']}:{pin}",
+            "asked_as": variant["pinned_name"],
             **{fact: variant[fact] for fact in _FACTS},
         }
-        problem = variant["problem"] or (
-            None if pin else "No pin tells it from the other variants. Make it a model of its own."
-        )
+        unreachable = None if variant["pinned_name"] else "No pin tells it from the others. Make it a model of its own."
+        problem = variant["problem"] or unreachable
         yield result | ({"problem": f"{variant['source']}: {problem}"} if problem else {})
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import resource
 import shlex
 import signal
@@ -21,6 +22,8 @@ from ..config import Settings, config_file, load_settings, with_sources
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import download, missing_repos
 from ..logs import printable, set_up_logging
+from ..service.host import Host
+from ..service.launch import read_variables
 from ..web.listen import check_exposure, listen
 from ..web.reload import Reloader
 from ..web.server import serve
@@ -35,6 +38,9 @@ _EXAMPLES: dict[Ability, tuple[str, dict[str, object]]] = {
 
 def run(arguments: Namespace) -> None:
     signal.signal(signal.SIGHUP, lambda *ignored: None)  # until there is something to reload
+    host = Host(arguments.log_file)
+    if arguments.env_file:
+        os.environ.update(read_variables(arguments.env_file))
     reloader = Reloader(config_file(arguments.config))
     settings = _load(arguments)
     check_exposure(settings)
@@ -57,7 +63,7 @@ def run(arguments: Namespace) -> None:
     settings = as_served(settings)
     reloader.load = lambda: as_served(_load(arguments))
     print(f"Hostler is listening on {_url(settings)}\nMemory budget: {budget}", flush=True)
-    uvloop.run(serve(settings, budget, sockets, reloader, partial(_greet, settings)))
+    uvloop.run(serve(settings, budget, sockets, reloader, host, partial(_greet, settings)))
 
 
 def _load(arguments: Namespace) -> Settings:
@@ -93,6 +99,7 @@ def _greet(settings: Settings, catalog: Catalog) -> None:
         f" and {len(models) - 8} more" if models[8:] else ""
     )
     print(f"Models: {names or 'none yet. Get one with `hostler pull REPO`; `hostler models` says what was skipped.'}")
+    print(f"Live page: http://{settings.listen.for_clients}/ui")
     examples = (
         (route, {"model": model.name, **fields})
         for ability, (route, fields) in _EXAMPLES.items()

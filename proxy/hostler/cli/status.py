@@ -13,24 +13,27 @@ from hostler_backends.models.memory import size_words
 from .remote import Remote
 from .tables import console, table, text
 
+_RECENT = 5
+
 
 def run(arguments: Namespace) -> None:
     remote, out = Remote(arguments), console()
     with Live(console=out, auto_refresh=False, redirect_stdout=False) as live:
         while True:
             status = remote.call("GET", "/hostler/status")
+            recent = [] if arguments.json else remote.call("GET", "/hostler/requests")["requests"][-_RECENT:]
             if arguments.json:
                 print(json.dumps(status, indent=None if arguments.watch else 2), flush=True)
             elif arguments.watch and out.is_terminal:
-                live.update(_render(status), refresh=True)
+                live.update(_render(status, recent), refresh=True)
             else:
-                out.print(_render(status))
+                out.print(_render(status, recent))
             if not arguments.watch:
                 return
             time.sleep(1)
 
 
-def _render(status: dict[str, Any]) -> RenderableType:
+def _render(status: dict[str, Any], recent: list[dict[str, Any]]) -> RenderableType:
     memory, workers = status["memory"], status["workers"]
     rows = [
         (
@@ -56,4 +59,23 @@ def _render(status: dict[str, Any]) -> RenderableType:
     )
     problems = ((model["name"], variant["problem"]) for model in status["models"] for variant in model["variants"])
     lines += [f"{name}: {problem}" for name, problem in problems if problem and problem not in lines]
-    return Group(table(columns, rows) if rows else text("No worker is running."), *map(text, lines))
+    return Group(
+        table(columns, rows) if rows else text("No worker is running."),
+        *map(text, lines),
+        *(["", _requests(recent)] if recent else []),
+    )
+
+
+def _requests(recent: list[dict[str, Any]]) -> RenderableType:
+    rows = [
+        (
+            time.strftime("%H:%M:%S", time.localtime(request["time"])),
+            request["worker"] or request["model"] or None,
+            request["error"] or request["outcome"],
+            *(f"{seconds:.2f}" for seconds in request["seconds"].values()),
+            request["tokens_per_second"] and f"{request['tokens_per_second']:.1f}",
+            request["reason"] or None,
+        )
+        for request in reversed(recent)
+    ]
+    return table(("REQUEST", "WORKER", "OUTCOME", "QUEUE", "LOAD", "PREFILL", "DECODE", "TOKENS/S", "WHY THERE"), rows)

@@ -10,6 +10,7 @@ from .states import Pool, Waiter, Worker
 class Grant:
     waiter: Waiter
     worker: Worker
+    reason: str
 
 
 @dataclass(slots=True)

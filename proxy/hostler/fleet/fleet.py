@@ -45,6 +45,7 @@ def backoff(failures: int) -> float:
 class Observer(Protocol):
     def worker_started(self, worker: Worker) -> None: ...
     def worker_loaded(self, worker: Worker, seconds: float) -> None: ...
+    def worker_evicted(self, worker: Worker) -> None: ...
     def worker_lost(self, worker: Worker) -> None: ...
 
 
@@ -67,6 +68,13 @@ class Fleet:
     @property
     def reserved_bytes(self) -> int:
         return reserved_bytes(self._active)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiters) or any(worker.in_flight for pool in self._active for worker in pool.workers)
+
+    def redact(self, text: str) -> str:
+        return self._settings.redact(text)
 
     def lease(self, ticket: Ticket) -> Lease:
         return Lease(self, ticket)
@@ -182,7 +190,7 @@ class Fleet:
     def became_ready(self, worker: Worker) -> None:
         if worker.state is State.STARTING:
             now, pool = time.monotonic(), worker.pool
-            log.info("%s is ready after %.1f s", worker.id, now - worker.last_used)
+            log.info("%s is ready after %.1f s", worker.id, now - worker.last_used, extra=worker.about)
             self._observer.worker_loaded(worker, now - worker.last_used)
             worker.become(State.READY)
             worker.ready_at = worker.last_used = now
@@ -207,7 +215,7 @@ class Fleet:
     def hung(self, worker: Worker) -> None:
         """Its requests fail, and go on elsewhere. The last one's release has a process stopped."""
         stall = f"showed no progress for its `stall_timeout` of {worker.variant.settings.stall_timeout:g} s"
-        log.warning("%s %s", worker.id, stall)
+        log.warning("%s %s", worker.id, stall, extra=worker.about)
         if not worker.pool.managed:
             worker.strikes = max(worker.strikes, STRIKES - 1)
         elif worker.state is not State.STOPPING:
@@ -224,7 +232,7 @@ class Fleet:
         if fault:
             self._record_failure(worker, fault, output)
         else:
-            log.info("%s has stopped", worker.id)
+            log.info("%s has stopped", worker.id, extra=worker.about)
         if not worker.pool.workers and not worker.pool.wanted:
             self._active.pop(worker.pool, None)
         self._replan()
@@ -241,11 +249,11 @@ class Fleet:
         if worker.ready_at is None:  # only now is its output sure to hold no prompt
             lines = "".join(f"\n{line}" for line in output.last(12))
             message = f"{worker.id} can't start: it {fault}.{' Its last output:' if lines else ''}{lines}"
-            message = self._settings.redact(message)
+            message = self.redact(message)
             pool.start_error = unavailable("worker_start_failed", message, math.ceil(pool.start_at - now))
-            log.error("%s", message)
+            log.error("%s", message, extra=worker.about)
         else:
-            log.warning("%s %s", worker.id, fault)
+            log.warning("%s %s", worker.id, fault, extra=worker.about)
 
     # Carrying plans out. Nothing here awaits.
 
@@ -253,10 +261,10 @@ class Fleet:
         now = time.monotonic()
         for action in plan(Snapshot(self.waiters, self._active, self.budget_bytes, self._settings.swap_after), now):
             match action:
-                case Grant(waiter, worker):
+                case Grant(waiter, worker, reason):
                     worker.in_flight += 1
                     worker.exclusive, worker.last_used = waiter.ticket.alone, now
-                    worker.keep_alive = waiter.ticket.keep_alive
+                    worker.keep_alive, waiter.ticket.reason = waiter.ticket.keep_alive, reason
                     self._watchdogs[worker].watch()
                     self._queue.grant(waiter, worker)
                 case Reject(waiter, error):
@@ -264,7 +272,8 @@ class Fleet:
                 case Start(pool):
                     self._start(pool)
                 case Drain(worker):
-                    log.info("%s makes room for another model", worker.id)
+                    log.info("%s makes room for another model", worker.id, extra=worker.about)
+                    self._observer.worker_evicted(worker)
                     self._drain(worker)
                 case Stop(worker):
                     self._stop(worker)
@@ -281,7 +290,7 @@ class Fleet:
         program = pool.variant.adapter
         assert isinstance(program, Program)
         worker = self._add(pool, State.STARTING)
-        log.info("%s is starting: %s on %s", worker.id, pool.variant.origin, program.name)
+        log.info("%s is starting: %s on %s", worker.id, pool.variant.origin, program.name, extra=worker.about)
         self._active[pool] = None
         self._keepers[worker] = Keeper(worker, program, self)
         self._observer.worker_started(worker)
@@ -357,6 +366,7 @@ class Fleet:
         label = pool.variant.label
         names = (f"{label}-{number}" if number or pool.managed else label for number in count())
         worker = Worker(next(name for name in names if name not in self.workers), pool, state, time.monotonic())
+        worker.started_at = worker.last_used
         pool.workers.append(worker)
         self.workers[worker.id] = worker
         self._watchdogs[worker] = Watchdog(worker, self.hung)

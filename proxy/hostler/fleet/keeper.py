@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +17,7 @@ from hostler_backends.process import LogTail, Process
 
 from ..caches import Saver, Slots, Store
 from ..errors import Culprit, HostlerError
+from ..logs import journal
 from ..upstream.activity import Activity
 from ..upstream.client import Client
 from ..upstream.connection import Broken
@@ -44,7 +46,7 @@ class Reports(Protocol):
 class Keeper:
     def __init__(self, worker: Worker, program: Program, fleet: Reports) -> None:
         self._worker, self._program, self._fleet = worker, program, fleet
-        self._log = LogTail()
+        self._log = LogTail(partial(journal.add, worker.variant.model, worker.id, from_worker=True))
         self._stop = asyncio.Event()
         self._doubt = asyncio.Event()
         self.task = asyncio.create_task(self._run())

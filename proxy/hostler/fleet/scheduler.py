@@ -50,6 +50,20 @@ def _rank(pool: Pool, waiter: Waiter) -> tuple[float, int]:
     return pool.speed.seconds(all(each.speed.prefill for each in waiter.pools if each.speed.decode)), 0
 
 
+def _reason(waiter: Waiter, pool: Pool, workers: int, spilled: bool) -> str:
+    if waiter.ticket.tried:
+        return "an earlier worker failed"
+    if spilled:
+        return "the preferred variant was full"
+    if workers > 1:
+        return "the least loaded worker"
+    if len(waiter.pools) == 1:
+        return "the only worker for this request"
+    if _rank(pool, waiter) > min(_rank(other, waiter) for other in waiter.pools):
+        return "the preferred variant was not running"
+    return "the fastest variant" if pool.variant.by_speed and pool.speed.decode else "the preferred variant"
+
+
 def _reading_time(pool: Pool, size: int) -> float:
     return size / BYTES_A_TOKEN * (pool.speed.prefill or _USUAL_PREFILL)
 
@@ -81,7 +95,8 @@ class _Planner:
             return self._last_resort(waiter)
         for position, ((standing, _), entries) in enumerate(groupby(ranked, key=lambda entry: entry[:2])):
             pools = [pool for _, _, pool in entries]
-            if self._grant(waiter, [worker for pool in pools for worker in pool.workers if self._in_rotation(worker)]):
+            workers = [worker for pool in pools for worker in pool.workers if self._in_rotation(worker)]
+            if self._grant(waiter, workers, _reason(waiter, pools[0], len(workers), spilled=position > 0)):
                 return None
             # A full variant spills onto what is there already, but never loads the model a second way.
             if (position == 0 or standing in (_RUNNING, _STARTING)) and any(
@@ -125,7 +140,7 @@ class _Planner:
         home = max(workers, key=lambda worker: worker.slots.holds(trail), default=None)
         if home is None or not (held := home.slots.holds(trail)):
             return False
-        if self._grant(waiter, [home]):
+        if self._grant(waiter, [home], "it holds this conversation"):
             return True
         others = [w for w in workers if w is not home and self._load(w) < (w.parallel or math.inf)]
         costs = (_reading_time(worker.pool, held - worker.slots.shared(trail)) for worker in others)
@@ -170,14 +185,14 @@ class _Planner:
             w for pool in pools for w in pool.workers if w.state is State.FAILING and w not in waiter.ticket.tried
         ]
         if failing:
-            self._grant(waiter, failing)
+            self._grant(waiter, failing, "it is failing, but no other is left")
             return
         error = next(filter(None, (pool.start_error or self._pinned_out(pool) for pool in pools)), None)
         message = f"{waiter.pools[0].variant.model} has no worker left to try."
         nobody = HostlerError(503, "no_worker", message, Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1)
         self.actions.append(Reject(waiter, error or nobody))
 
-    def _grant(self, waiter: Waiter, workers: list[Worker]) -> bool:
+    def _grant(self, waiter: Waiter, workers: list[Worker], reason: str) -> bool:
         ticket = waiter.ticket
         workers = [w for w in workers if w not in ticket.tried and w not in self._held and not w.exclusive]
         roomy = [w for w in workers if self._load(w) < (1 if ticket.alone else w.parallel or math.inf)]
@@ -191,7 +206,7 @@ class _Planner:
         if not (best and roomy):
             return False
         self._granted[best] = self._granted.get(best, 0) + 1
-        self.actions.append(Grant(waiter, best))
+        self.actions.append(Grant(waiter, best, reason))
         return True
 
     def _promise(self, pool: Pool, waiter: Waiter) -> bool:

@@ -68,6 +68,7 @@ class Worker:
     saver: Saver | None = field(default=None, repr=False)  # an engine has one
     batch: int | None = None  # how many requests it says that it runs at once
     pid: int | None = None
+    started_at: float = 0
     ready_at: float | None = None
     in_flight: int = 0
     exclusive: bool = False  # its one request needs it to itself
@@ -79,6 +80,11 @@ class Worker:
     @property
     def variant(self) -> Variant:
         return self.pool.variant
+
+    @property
+    def about(self) -> dict[str, str]:
+        """For a log record."""
+        return {"model": self.variant.model}
 
     @property
     def parallel(self) -> int | None:
@@ -104,6 +110,7 @@ class Ticket:
     tried: set[Worker] = field(default_factory=set)
     trail: Trail | None = None  # where there is a cache to look for
     slot: Slot | None = None  # during a lease
+    reason: str = ""  # why it got the worker that it did
     alone: bool = False
     keep_alive: float | None = None
 

@@ -77,7 +77,7 @@ class Relay:
             worker, began = None, time.monotonic()
             try:
                 async with self._fleet.lease(course.ticket) as worker:
-                    meter.leased(worker, waited=time.monotonic() - began, resumes=sink.committed)
+                    meter.leased(worker, time.monotonic() - began, course.ticket.reason, resumes=sink.committed)
                     try:
                         await course.pass_on(worker)
                     except UNREADABLE:  # in a value that only the splice or the writer decodes

@@ -17,8 +17,10 @@ from ..dialects.ollama.replies import timestamp
 from ..errors import bad_request
 from ..fleet import Fleet
 from ..inventory import Inventory
+from ..logs import journal
 from ..metrics import CONTENT_TYPE, Metrics
 from ..status import model_status, worker_status
+from . import page
 from .endpoint import read_body
 from .reload import Reloader
 
@@ -39,6 +41,9 @@ class Admin:
             Route("/api/ps", self._processes),
             Route("/api/show", self._show, methods=["POST"]),
             Route("/hostler/status", self._status),
+            Route("/hostler/requests", self._requests),
+            Route("/hostler/logs", self._logs),
+            *page.ROUTES,
             Route("/hostler/load", self._load, methods=["POST"]),
             Route("/hostler/unload", self._unload, methods=["POST"]),
         ]
@@ -105,6 +110,18 @@ class Admin:
                 "queued": len(self._fleet.waiters),
             }
         )
+
+    async def _requests(self, request: Request) -> Response:
+        return _json({"requests": [each.summary() for each in self._metrics.recent]})
+
+    async def _logs(self, request: Request) -> Response:
+        name, after = request.query_params.get("model"), request.query_params.get("after", "0")
+        if not (after.isdecimal() and len(after) < 20):
+            raise bad_request("`after` must be the `last` of an earlier answer.", "after")
+        await self._inventory.opened.wait()
+        model = self._inventory.catalog.choose(name[:1024]).model.name if name else ""
+        lines = [line._asdict() | {"text": self._fleet.redact(line.text)} for line in journal.since(int(after), model)]
+        return _json({"lines": lines, "last": journal.last})
 
     async def _load(self, request: Request) -> Response:
         choice = await self._inventory.choose(await _model_named_in(request))

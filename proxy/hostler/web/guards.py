@@ -13,9 +13,10 @@ from starlette.types import Message, Send
 from ..config import Settings
 from ..errors import Culprit, HostlerError
 from ..upstream.client import SELF
+from . import page
 from .responder import Headers
 
-_NO_KEY_NEEDED = ("/", "/health")
+_NO_KEY_NEEDED = {"/", "/health", *page.FILES}
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 _APP_SCHEMES = ("app", "file", "tauri", "vscode-webview", "vscode-file", "capacitor")
 

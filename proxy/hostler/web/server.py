@@ -17,6 +17,7 @@ from ..fleet import Fleet
 from ..inventory import Inventory
 from ..metrics import Metrics
 from ..relay import Relay
+from ..service.host import Host
 from ..speeds import results_file, stored_speeds
 from .admin import Admin
 from .app import App
@@ -36,6 +37,7 @@ async def serve(
     budget: Budget,
     sockets: list[socket.socket],
     reloader: Reloader,
+    host: Host,
     on_ready: Callable[[Catalog], None],
 ) -> None:
     metrics = Metrics()
@@ -48,7 +50,7 @@ async def serve(
     inventory = Inventory(settings, budget, fleet)
     endpoint = Endpoint(Relay(inventory, fleet), metrics, settings)
     app = App(Guards(settings), endpoint, Admin(inventory, fleet, metrics, reloader))
-    server = _Server(app, settings)
+    server = _Server(app, settings, host, fleet)
     loop = asyncio.get_running_loop()
     for number in _SIGNALS:
         loop.add_signal_handler(number, server.drain)
@@ -60,6 +62,7 @@ async def serve(
 
     async def open_inventory() -> None:
         """Beside the server, which listens at once. Requests wait for the first catalog."""
+        host.notify("READY=1")
         await inventory.start()
         on_ready(inventory.catalog)
         gc.freeze()  # or each full collection walks through every imported module again
@@ -77,7 +80,7 @@ async def serve(
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: App, settings: Settings) -> None:
+    def __init__(self, app: App, settings: Settings, host: Host, fleet: Fleet) -> None:
         config = uvicorn.Config(
             app,
             http=LimitedProtocol,
@@ -92,9 +95,10 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=120,  # longer than clients' own, so that it is never closed under a request
         )
         super().__init__(config)
-        self.settings = settings
+        self.settings, self._host, self._fleet = settings, host, fleet
 
     async def on_tick(self, counter: int) -> bool:
+        self._host.tick(busy=self._fleet.busy)
         for connection in list(self.server_state.connections):
             if isinstance(connection, LimitedProtocol):
                 connection.tick(_TICK_SECONDS, self.settings.client_timeout)
@@ -113,12 +117,14 @@ class _Server(uvicorn.Server):
         seconds = self.settings.drain_timeout
         log.info("stopping; %d request(s) get up to %g s to finish", len(self.server_state.tasks), seconds)
         self.should_exit = True
+        self._host.notify("STOPPING=1")
         asyncio.get_running_loop().call_later(seconds, self.drain)
 
     async def _wait_tasks_to_complete(self) -> None:
         """uvicorn's own also waits for every connection to close, even after a second signal."""
         while (self.server_state.tasks or self.server_state.connections) and not self.force_exit:
-            await asyncio.sleep(0.05)
+            await self.on_tick(0)
+            await asyncio.sleep(_TICK_SECONDS)
 
     async def end_requests(self) -> None:
         """A cancelled request sends its error; one whose client has stopped reading gets a second to do so."""

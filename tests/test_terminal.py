@@ -1,0 +1,76 @@
+"""`status`, `logs`, `doctor` and completion."""
+
+import socket
+import subprocess
+
+import pytest
+
+from hostler_backends.engines import ENGINES, engine
+from hostler_backends.machine import Gpu
+from support.harness import HOSTLER, config_text, free_port, stop, wait_until
+
+
+def test_status_says_where_a_requests_time_went_and_why_it_went_there(lab):
+    hostler = lab.serving(lab.scripted(gap=0.02))
+    hostler.chat(script={"silence": 0.1})
+    (request,) = hostler.http.get("/hostler/requests").json()["requests"]
+    seconds = request["seconds"]
+    assert (seconds["load"] > 0, seconds["prefill"] >= 0.1, seconds["decode"] >= 0.03) == (True, True, True)
+    assert request["ttft_seconds"] == pytest.approx(seconds["queue"] + seconds["load"] + seconds["prefill"])
+    shown = lab.command("status", "--url", hostler.url).stdout
+    assert ("the only worker for this request" in shown, "\x1b" in shown) == (True, False)
+
+
+def test_logs_show_and_follow_one_models_lines_as_plain_text(lab):
+    models = {name: lab.scripted(says=f"{name} says \x1b[31m sesame").variant() for name in ("m", "other")}
+    hostler = lab.hostler(api_keys=["sesame"], models=models)
+    hostler.chat("other")
+    with (lab.folder / "followed").open("w") as file:
+        command = [*HOSTLER, "logs", "m", "-f", "--url", hostler.url]
+        lab.stack.callback(stop, subprocess.Popen(command, stdout=file, env=lab.env | {"HOSTLER_API_KEY": "sesame"}))
+    hostler.chat()
+    followed = wait_until(lambda: "outcome=ok" in (text := (lab.folder / "followed").read_text()) and text)
+    assert (followed.count(r"m-other-0 m says \x1b[31m [key]"), "other says" in followed) == (1, False)
+    assert "says" not in hostler.log
+
+
+def test_doctor_gives_the_fix_for_each_finding(lab):
+    config = lab.folder / "config.yaml"
+    config.write_text(config_text(listen=f"127.0.0.1:{free_port()}", models={"m": lab.scripted().variant()}))
+    assert lab.command("doctor", "--config", config).returncode == 0
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        taken.settimeout(30)
+        listen = f"127.0.0.1:{taken.getsockname()[1]}"
+        config.write_text(config_text(listen=listen, memory="900TiB", discover=["/no/such"], models={"m": "/no/file"}))
+        result = lab.command("doctor", "--config", config)
+    assert result.returncode == 1
+    for fix in ("--listen", "Lower `memory`", "remove it from `discover`", "/no/file doesn't exist"):
+        assert fix in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("build", "devices", "advice"),
+    [
+        (9222, "  MTL0: Apple M2 (16384 MiB, 16383 MiB free)", None),
+        (9222, "  BLAS: OpenBLAS (0 MiB, 0 MiB free)", "no GPU support"),
+        (5000, "  CUDA0: NVIDIA RTX (24000 MiB, 23000 MiB free)", "Upgrade it"),
+    ],
+)
+def test_a_llama_server_is_examined(tmp_path, build, devices, advice):
+    (tmp_path / "llama-server").write_text(f"#!/bin/sh\necho 'version: {build} (abc)\nAvailable devices:\n{devices}'\n")
+    (tmp_path / "llama-server").chmod(0o755)
+    found = ENGINES["llama-server"].examine({"PATH": str(tmp_path)}, Gpu.METAL)[1]
+    assert advice in found if advice else found is None
+
+
+def test_an_old_mlx_is_pointed_out(monkeypatch):
+    versions = {"mlx": "0.31.1", "mlx_lm": "0.32.2", "llguidance": "1.9.1"}
+    monkeypatch.setattr(engine, "package_versions", lambda name: f"{name}-{versions[name]}.dist-info")
+    words, advice = ENGINES["mlx-lm"].examine({}, None)
+    assert (words, advice.split(". Run")[0]) == ("0.32.2, on MLX 0.31.1", "MLX before 0.32.2 batches slowly")
+
+
+def test_bash_completes_commands(lab):
+    ask = 'COMP_WORDS=(hostler ser); COMP_CWORD=1; _shtab_hostler; echo "${COMPREPLY[@]}"'
+    script = lab.command("completion", "bash").stdout + ask
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout.split() == ["serve", "service"]
