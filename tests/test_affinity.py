@@ -40,6 +40,13 @@ def test_a_shared_system_prompt_makes_no_home():
     assert (slots.holds(trail("a", 2)), slots.holds(trail("b"))) == (trail("a").size, 0)
 
 
+def test_a_shared_preamble_does_not_make_two_tasks_one_conversation():
+    first, second = (Trail.of({"messages": [*chat("preamble", 1), {"role": "user", "content": task}]}) for task in "ab")
+    assert not second.follows(first)
+    edited = [*chat("a", 2)[:-1], {"role": "user", "content": "edited"}]
+    assert Trail.of({"messages": edited}).follows(Trail.of({"messages": chat("a", 2)}))
+
+
 def test_conversations_keep_their_slots_until_all_are_taken_and_the_oldest_goes():
     hold(slots := Slots(3), trail("a"), trail("b"), trail("c"), trail("a", 2), trail("d"))
     assert [slot.trail for slot in slots.all] == [trail("a", 2), trail("d"), trail("c")]

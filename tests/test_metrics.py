@@ -78,3 +78,11 @@ def test_status_by_route_and_by_command(lab, hostler):
         "memory_bytes": 2**30,
     }
     assert re.search(r"m-mlx-0 .* ready .* 0/4 .* 1.0 GiB", lab.command("status", "--url", f"{hostler.url}/v1").stdout)
+
+
+def test_a_worker_that_failed_stops_counting_as_down_once_it_is_unloaded(lab):
+    hostler = lab.serving(lab.scripted(fail_at_start="no"))
+    hostler.chat()
+    assert (hostler.metric("worker_up"), hostler.metric("worker_failures_total")) == (0, 1)
+    hostler.http.post("/hostler/unload", json={"model": "m"})
+    assert hostler.metric("worker_up") is None

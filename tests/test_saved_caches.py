@@ -70,6 +70,15 @@ def test_a_long_system_prompt_is_read_once_for_all_of_a_workers_conversations(la
         assert usage["prompt_tokens_details"]["cached_tokens"] >= least
 
 
+@pytest.mark.engines
+def test_conversations_that_overflow_llama_servers_pool_take_turns_through_the_disk(lab):
+    hostler = lab.hostler(models={"m": real.parrot_variant("llama-server", context=2048)})
+    assert [cached(hostler, name * 11) < 50 for name in "ab"] == [True, True]
+    unload(hostler)
+    for name in "abab":
+        assert cached(hostler, name * 11) > 1200
+
+
 def flip_a_byte(lab):
     (file,) = wait_until(lambda: list(folder(lab).glob("*.json")))
     data = bytearray(file.with_suffix(".kv").read_bytes())
@@ -126,7 +135,7 @@ def store(tmp_path, monkeypatch):
 def test_the_least_recently_used_go_when_the_cap_is_passed(store):
     def save(tokens):
         store.file(name := store.reserve("key", 100)).write_bytes(bytes(100))
-        store.commit(name, Trail(), tokens)
+        store.commit(name, Trail(), tokens, used=tokens)
 
     save(1)
     save(2)

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from hostler.service import host
-from hostler.service.launch import Launch
+from hostler.service.launch import Launch, read_variables, write_variables
 from hostler.service.managers import MANAGERS
 from support import real
 from support.harness import HOSTLER, alive, client, config_text, free_port, listening, stop, wait_until
@@ -112,11 +112,14 @@ def test_an_installed_service_serves_with_only_what_was_recorded(lab, env, manag
             http.post(f"http://127.0.0.1:{port}/v1/completions", json={"model": "m", "prompt": "x"}).status_code == 200
         )
 
+    assert lab.command("status", "--config", config).returncode == 0  # in a shell without the key
     assert ("pid 42" in service("status").stdout, service("restart").returncode) == (True, 0)
     assert (service("uninstall").returncode, file.exists()) == (0, False)
     (calls,) = (lab.folder / "tools").glob("*.calls")
     verbs = [line.removeprefix("--user ").split()[0] for line in calls.read_text().splitlines()]
-    starts = {"systemd": ["daemon-reload", "enable", "restart"], "launchd": ["enable", "bootstrap"]}[manager]
+    starts = {"systemd": ["daemon-reload", "reset-failed", "enable", "restart"], "launchd": ["enable", "bootstrap"]}[
+        manager
+    ]
     stops = {"systemd": ([], ["disable"]), "launchd": (["bootout"], ["bootout"])}[manager]
     assert [verb for verb in verbs if verb not in ("show", "print")] == [*starts, *stops[0], *starts, *stops[1]]
 
@@ -153,6 +156,18 @@ def test_systemd_hears_of_readiness_of_life_and_of_the_end(lab, tmp_path_factory
         hostler.process.terminate()
         wait_until(lambda: systemd.recv(100) == b"STOPPING=1")
     assert "NOTIFY_SOCKET" not in worker.seen("start")[0]["env"]
+
+
+def test_the_variables_file_loses_nothing(tmp_path):
+    (file := tmp_path / "env").write_text("# mine\nA=a#b\\c\nexport B='two words'\nC=old\n")
+    write_variables(file, {"C": "it's"})
+    assert read_variables(file) == {"A": "a#b\\c", "B": "two words", "C": "it's"}
+    assert file.read_text().startswith("# mine\n")
+
+
+def test_an_install_that_fails_leaves_no_service(lab):
+    result = lab.command("service", "install", "--manager", "launchd", env={"PATH": "/nowhere"})
+    assert (result.returncode, list(lab.home.rglob("*.plist"))) == (1, [])
 
 
 def test_a_log_file_stays_bounded(lab):

@@ -25,7 +25,7 @@ class Journal:
     """The latest lines of Hostler and of its workers, for `hostler logs` and the page. Workers' stay in memory."""
 
     def __init__(self) -> None:
-        self.last = 0
+        self.last = time.time_ns() // 1000  # so that numbers go on rising after a restart
         # Apart, so that a flood of requests doesn't push out why a worker crashed.
         self._own: deque[tuple[int, float, str, str, str]] = deque(maxlen=500)
         self._workers: deque[tuple[int, float, str, str, str]] = deque(maxlen=1000)
@@ -35,9 +35,8 @@ class Journal:
         (self._workers if from_worker else self._own).append((self.last, time.time(), model, source, text))
 
     def since(self, number: int, model: str) -> list[Line]:
-        """A number from the future is from before a restart."""
         lines = map(Line._make, sorted((*self._own, *self._workers)))
-        return [line for line in lines if line.number > number * (number <= self.last) and model in ("", line.model)]
+        return [line for line in lines if line.number > number and model in ("", line.model)]
 
 
 journal = Journal()

@@ -109,6 +109,7 @@ class _FleetGauges(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         workers = {_labels(worker): worker for worker in self._fleet.workers.values()}
+        self._lost -= {key for key in self._lost if key[:2] not in self._fleet.troubled}
         up = dict.fromkeys(self._lost, 0) | {key: int(worker.state is State.READY) for key, worker in workers.items()}
         queued = Tally({key[:2]: 0 for key in workers})
         queued.update((waiter.pools[0].variant.model, waiter.pools[0].variant.format) for waiter in self._fleet.waiters)

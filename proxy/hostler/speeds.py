@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 FORMAT_VERSION = 1
+BENCH_ID = "hostler-bench"  # the request id of its random prompts
 
 _TYPICAL = 500, 250  # tokens that a request reads beyond its cache, and writes
 _WEIGHT = 0.2  # of a new measurement
@@ -32,6 +33,7 @@ def _blend(old: float, new: float) -> float:
 
 
 class _Level(msgspec.Struct):
+    concurrency: int
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
 
@@ -55,6 +57,8 @@ def read_results() -> dict[str, dict[str, Any]]:
         stored = msgspec.json.decode(results_file().read_bytes(), type=_File)
     except FileNotFoundError:
         return {}
+    except msgspec.DecodeError:
+        raise ValueError("it is damaged. Delete it") from None
     if stored.version > FORMAT_VERSION:
         raise ValueError("it is from a newer Hostler")
     return stored.results
@@ -71,7 +75,7 @@ def add_results(results: dict[str, dict[str, Any]]) -> None:
 def stored_speeds() -> dict[str, Speed]:
     speeds = {}
     for key, result in read_results().items():
-        for level in msgspec.convert(result, _Result).levels[:1]:
+        for level in (each for each in msgspec.convert(result, _Result).levels if each.concurrency == 1):
             rates = (level.prefill_tokens_per_second, level.decode_tokens_per_second)
             speeds[key] = Speed(*(1 / rate if rate and rate > 0 else 0 for rate in rates))
     return speeds

@@ -54,7 +54,7 @@ class Variant:
     def key(self) -> str:
         """What its measured speed is filed under."""
         words = (*(self.settings.command or ()), *self.settings.args)  # as a checksum, because they may hold keys
-        key = f"{self.model} {self.adapter.name if self.adapter else ''} {self.origin} {crc32(ascii(words).encode()):x}"
+        key = f"{self.adapter.name if self.adapter else ''} {self.origin} {crc32(ascii(words).encode()):x}"
         return key.encode(errors="replace").decode()
 
     @property

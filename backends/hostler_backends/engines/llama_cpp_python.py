@@ -50,9 +50,8 @@ class LlamaCppPython(LlamaCppEngine):
         if not (runs and (0, 3, 38) <= version < (0, 4)):
             return dotted(version), f"Hostler's worker can't use it. Run: {cls.install_line()}"
         if gpu and "offloads True" not in said:
-            return dotted(
-                version
-            ), "It was built without GPU support. Rebuild it with your GPU's CMAKE_ARGS, or install llama-server."
+            advice = "It was built without GPU support. Rebuild it with your GPU's CMAKE_ARGS, or install llama-server."
+            return dotted(version), advice
         return dotted(version), None
 
     @property

@@ -62,9 +62,8 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
             return version[0], f"Hostler is tested with build {_TESTED_BUILD}. Upgrade it."
         devices = output_of(["llama-server", "--list-devices"], env)[1].rpartition("Available devices")[2]
         if gpu and not re.search(r"^\s+(?!BLAS|CPU)\w+: ", devices, re.MULTILINE):
-            return version[
-                0
-            ], "It has no GPU support, and this machine has a GPU. Install a Metal, CUDA, ROCm or Vulkan build."
+            advice = "It has no GPU support, and this machine has a GPU. Install a Metal, CUDA, ROCm or Vulkan build."
+            return version[0], advice
         return version[0], None
 
     @cached_property

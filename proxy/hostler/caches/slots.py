@@ -28,6 +28,10 @@ class Slots:
     def held(self) -> int:
         return sum(bool(slot.trail.ends) for slot in self.all)
 
+    @property
+    def idle(self) -> list[Slot]:
+        return [slot for slot in self.all if not slot.busy]
+
     def shared(self, trail: Trail) -> int:
         return max(trail.shared(slot.trail) for slot in self.all)
 
@@ -38,14 +42,13 @@ class Slots:
         return trail.shared(slot.trail) if slot and worthwhile else 0
 
     def take(self, trail: Trail) -> Slot | None:
-        """Its conversation's own, else an empty one, else the one that shares most and was used least recently."""
-        free = [slot for slot in self.all if not slot.busy]
+        """Its conversation's own, else an empty one, else one that it mostly shares, else the least recently used."""
 
         def preference(slot: Slot) -> tuple[bool, bool, float]:
             mostly_shared = 2 * trail.shared(slot.trail) > slot.trail.size
             return bool(slot.trail.ends), not mostly_shared, slot.used
 
-        slot = self._own(trail) or min(free, key=preference, default=None)
+        slot = self._own(trail) or min(self.idle, key=preference, default=None)
         if slot:
             slot.busy, slot.used = True, time.monotonic()
         return slot

@@ -60,7 +60,7 @@ class Store:
     def reserve(self, key: str, size: int) -> str:
         """The name of a new, empty and private file. Raises OSError where there is no room for that many bytes."""
         if size > self.limit:
-            raise OSError(f"it would take {size >> 20} MiB, which is more than `saved_caches`")
+            raise OSError("it is larger than `saved_caches`")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.chmod(0o700)
         if shutil.disk_usage(self.folder).free - size < _KEPT_FREE:
@@ -68,11 +68,15 @@ class Store:
         self.file(name := f"{key}-{uuid.uuid4().hex}").touch(0o600, exist_ok=False)
         return name
 
-    def commit(self, name: str, trail: Trail, tokens: int) -> None:
+    def commit(self, name: str, trail: Trail, tokens: int, used: float) -> None:
         """The checksum also covers a crash before the data reached the disk, so nothing waits for an fsync."""
         note = self.file(name).with_suffix(".json")
+        for earlier in self.entries(name.partition("-")[0]):
+            if trail.follows(earlier.trail):
+                self.remove(earlier.name)
         try:
             entry = Entry(_VERSION, name, trail, tokens, _checksum(self.file(name)))
+            os.utime(self.file(name), (used, used))
             note.touch(0o600)
             note.write_bytes(msgspec.json.encode(entry))
         except OSError:
@@ -93,11 +97,11 @@ class Store:
                 file.unlink()
 
     def trim(self) -> None:
-        files = self.files()
+        files = self.files() if self.limit else []  # turning them off deletes nothing
         excess, surplus = sum(stat.st_size for _, stat in files) - self.limit, len(files) - _MAX_FILES
         for file, stat in files:
             noted = os.path.exists(file.with_suffix(".json"))  # noqa: PTH110 - Path's can raise
-            abandoned = not noted and time.time() - stat.st_mtime > _ABANDONED_SECONDS
+            abandoned = not noted and time.time() - stat.st_ctime > _ABANDONED_SECONDS
             if excess > 0 or surplus > 0 or abandoned:
                 self.remove(file.stem)
                 excess, surplus = excess - stat.st_size, surplus - 1

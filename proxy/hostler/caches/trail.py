@@ -8,6 +8,7 @@ import msgspec
 from hostler_backends.engines.adapter import Fields
 
 _PIECE = 256  # bytes; a long prompt has longer ones
+_MOST = 0.75
 _MESSAGES = msgspec.json.Decoder(list[msgspec.Raw])
 
 
@@ -20,23 +21,25 @@ class Trail(msgspec.Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, fields: Fields) -> "Trail":
+        messages = _MESSAGES.decode(msgspec.json.encode(fields["messages"])) if "messages" in fields else []
         ends: list[int] = []
         sums: list[int] = []
         size = checksum = before_last = 0
-        messages = _MESSAGES.decode(msgspec.json.encode(fields["messages"])) if "messages" in fields else []
         for whole in (fields.get("tools", ""), *(messages or [fields.get("prompt", "")])):
-            data, before_last = (
-                memoryview(whole if isinstance(whole, msgspec.Raw) else msgspec.json.encode(whole)),
-                len(ends),
-            )
+            before_last = len(ends)
+            data = memoryview(whole if isinstance(whole, msgspec.Raw) else msgspec.json.encode(whole))
             while data:
                 step = max(_PIECE, size // 16)
-                size, checksum, data = size + len(data[:step]), crc32(data[:step], checksum), data[step:]
+                piece, data = data[:step], data[step:]
+                size, checksum = size + len(piece), crc32(piece, checksum)
                 ends.append(size)
                 sums.append(checksum)
-        # Clients edit their last message, but two that differ in their first user message share only a system prompt.
-        gist = before_last if len(messages) > 2 else len(ends) if messages else max(len(ends) - 1, 2)
-        return cls(tuple(ends), tuple(sums), gist)
+        if not messages:
+            return cls(tuple(ends), tuple(sums), max(len(ends) - 1, 2))  # a text grows inside its last piece
+        # Clients edit their last message. But before any reply, what comes ahead of it is what all conversations share.
+        answered = any(b'"assistant"' in bytes(message) for message in reversed(messages[:-1]))
+        may_differ = answered and ends[before_last - 1] >= size * _MOST
+        return cls(tuple(ends), tuple(sums), before_last if may_differ else len(ends))
 
     @property
     def size(self) -> int:

@@ -10,10 +10,15 @@ from pathlib import Path
 from hostler_backends.models.info import ModelError
 
 from ..config import Address, ConfigError
+from ..service.launch import read_variables, variables_file
 
 
 class CommandError(Exception):
     """Ends a command with a message that names the cause and the fix."""
+
+
+class Unreachable(CommandError):
+    pass
 
 
 def main() -> None:
@@ -21,6 +26,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     arguments = parser().parse_args()
     try:
+        if arguments.command != "serve":  # so that they read a service's config as it does
+            os.environ.update(read_variables(variables_file(Path.home())) | dict(os.environ))
         sys.exit(import_module(f"{__name__}.{arguments.command}").run(arguments))
     except (CommandError, ConfigError, ModelError) as error:
         sys.exit(f"hostler: {error}")

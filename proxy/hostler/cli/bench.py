@@ -1,7 +1,9 @@
 """`hostler bench`"""
 
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,7 +12,6 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -19,7 +20,7 @@ from rich.progress import Progress
 
 from hostler_backends.models.memory import size_words
 
-from ..speeds import FORMAT_VERSION, add_results, results_file
+from ..speeds import BENCH_ID, FORMAT_VERSION, add_results, results_file
 from . import CommandError
 from .remote import Remote
 from .tables import console, table, text
@@ -38,7 +39,7 @@ def run(arguments: Namespace) -> None:
         else:
             results = [variant for name in arguments.models for variant in _variants(remote, name)]
         _measure_all(remote, results, arguments)
-    if not arguments.url:
+    if not arguments.url and 1 in arguments.concurrency:  # routing goes by a lone request's speed
         try:
             add_results({result["key"]: result for result in results if "levels" in result})
         except (OSError, ValueError) as error:
@@ -54,7 +55,9 @@ def run(arguments: Namespace) -> None:
 @contextmanager
 def _endpoint(arguments: Namespace) -> Iterator[Remote]:
     """The running Hostler, so that memory isn't taken twice. Else, or for files, one of its own."""
-    remote, sources = Remote(arguments), [name for name in arguments.models if Path(name).exists()]
+    remote = Remote(arguments)
+    sources = [name for name in arguments.models if name.endswith(".gguf") or _is_model_folder(name)]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its own is stopped then too
     if arguments.url or (not sources and _answers(remote)):
         yield remote
         return
@@ -74,6 +77,10 @@ def _endpoint(arguments: Namespace) -> Iterator[Remote]:
             yield remote
         finally:
             own.terminate()
+
+
+def _is_model_folder(name: str) -> bool:
+    return bool(name) and (os.path.isfile(f"{name}/config.json") or name.startswith(("/", "./", "../")))  # noqa: PTH113
 
 
 def _answers(remote: Remote) -> bool:
@@ -106,7 +113,7 @@ def _measure_all(remote: Remote, results: list[Result], arguments: Namespace) ->
     ):
         task = progress.add_task("Measuring", total=len(todo) * sum(levels) * load.rounds)
         for result in todo:
-            name = result["asked_as"]
+            name, http.headers["x-request-id"] = result["asked_as"], BENCH_ID
             try:
                 if not arguments.url:
                     result["load_seconds"] = _time_load(remote, name)

@@ -108,5 +108,5 @@ def _service() -> Iterator[Finding]:
             running, words = manager.state()
         except ConfigError as error:
             running, words = False, str(error)
-        fix = f"Run `hostler service install{' --system' * manager.system}` again, and see its log."
+        fix = f"See {manager.log}, and then run `hostler service restart{' --system' * manager.system}`."
         yield Finding(OK, "service", words) if running else Finding(FAIL, "service", f"{words}. {fix}")

@@ -1,13 +1,15 @@
 """Talks to a running Hostler."""
 
 import os
+import sys
+import time
 from argparse import Namespace
 from typing import Any
 
 import httpx
 
 from ..config import load_settings
-from . import CommandError
+from . import CommandError, Unreachable
 
 
 class Remote:
@@ -26,6 +28,18 @@ class Remote:
         transport = httpx.HTTPTransport(limits=httpx.Limits(max_connections=None))
         return httpx.Client(base_url=self.url, headers=self._headers, mounts={"all://": transport}, timeout=timeout)
 
+    def wait_out(self, path: str) -> Any:
+        """For a command that follows a Hostler, which may restart."""
+        said = False
+        while True:
+            try:
+                return self.call("GET", path)
+            except Unreachable:
+                if not said:
+                    print("Hostler doesn't answer. Waiting for it.", file=sys.stderr)
+                said = True
+                time.sleep(1)
+
     def call(self, method: str, path: str, body: object = None, timeout: float | None = 10) -> Any:
         try:
             with self.client(timeout) as client:
@@ -35,7 +49,7 @@ class Remote:
                 return answer
             problem = "It needs a key: set HOSTLER_API_KEY." if reply.status_code == 401 else answer["error"]["message"]
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise CommandError(f"No Hostler answers at {self.url} ({error}). Start one, or give --url.") from None
+            raise Unreachable(f"No Hostler answers at {self.url} ({error}). Start one, or give --url.") from None
         except (ValueError, KeyError, TypeError):
             raise CommandError(f"What answers at {self.url} is not Hostler. Give its address with --url.") from None
         raise CommandError(problem)

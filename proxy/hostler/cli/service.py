@@ -6,8 +6,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from ..config import config_file, load_settings
-from ..service.launch import Launch, plain_variables, private_variables, write_variables
+from ..config import ConfigError, config_file, load_settings
+from ..service.launch import Launch, plain_variables, private_variables, variables_file, write_variables
 from ..service.managers import MANAGERS, NATIVE, Manager
 from ..web.listen import check_exposure
 from . import CommandError
@@ -20,16 +20,21 @@ def run(arguments: Namespace) -> int:
     # Under sudo, a system-wide service is still for the user who has the models.
     user = pwd.getpwnam(os.environ["SUDO_USER"]) if arguments.system and "SUDO_USER" in os.environ else None
     manager = MANAGERS[arguments.manager or NATIVE](arguments.system, Path(user.pw_dir) if user else Path.home())
+    if arguments.print and arguments.action != "install":
+        raise CommandError("--print goes only with `install`.")
     try:
-        if arguments.print or arguments.action == "install":
+        if arguments.action == "install":
             return _install(manager, arguments, user or pwd.getpwuid(os.getuid()))
         if not manager.file.exists():
             print(f"The service is not installed: there is no {manager.file}. Run `hostler service install`.")
             return {"status": NOT_RUNNING, "uninstall": 0}.get(arguments.action, 1)
         if arguments.action == "uninstall":
-            manager.stop()
+            try:
+                manager.stop()
+            except ConfigError as error:
+                print(f"It could not be stopped, if it ran: {error}", file=sys.stderr)
             manager.file.unlink()
-            print(f"Stopped it, and removed {manager.file}. Your config, models and saved caches stay.")
+            print(f"Removed {manager.file}. Your config, models, saved caches and {variables_file(manager.home)} stay.")
             return 0
     except OSError as error:
         raise CommandError(f"{error.filename}: {error.strerror}.{' Run it with sudo.' * arguments.system}") from None
@@ -46,7 +51,7 @@ def _install(manager: Manager, arguments: Namespace, user: pwd.struct_passwd) ->
     config = config_file(Path(named)).absolute() if named else None
     settings = load_settings(config)  # a service with a bad config would only restart for ever
     check_exposure(settings)
-    variables = usual.with_name("env")
+    variables = variables_file(manager.home)
     command = [sys.executable, "-P", "-m", "hostler", "serve", "--env-file", str(variables)]
     launch = Launch(
         command=(*command, *(("--config", str(config)) if config else ())),
@@ -58,14 +63,22 @@ def _install(manager: Manager, arguments: Namespace, user: pwd.struct_passwd) ->
     if arguments.print:
         print(manager.render(launch), end="")
         return 0
+    is_new = not manager.file.exists()
     manager.file.parent.mkdir(parents=True, exist_ok=True)
     manager.file.write_text(manager.render(launch))
     manager.file.chmod(0o644)
     for file in (variables, *manager.prepare()):
         _make_own(file, user)
     write_variables(variables, private_variables(config or usual))
-    manager.start()
-    print(f"Wrote {manager.file} and started it, on http://{settings.listen.for_clients}.")
+    try:
+        manager.start()
+    except ConfigError as error:
+        if is_new:
+            manager.file.unlink()
+        fix = "" if manager.system else " A user's service needs a login session. Without one, use --system."
+        raise CommandError(f"{error}.{fix}") from None
+    print(f"Wrote {manager.file}, and asked for its start on http://{settings.listen.for_clients}.")
+    print(f"`hostler service status` says whether it runs, and {manager.log} has its log.")
     print(f"Its private variables are in {variables}.")
     return 0
 

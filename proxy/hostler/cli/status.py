@@ -18,10 +18,10 @@ _RECENT = 5
 
 def run(arguments: Namespace) -> None:
     remote, out = Remote(arguments), console()
+    status = remote.call("GET", "/hostler/status")
     with Live(console=out, auto_refresh=False, redirect_stdout=False) as live:
         while True:
-            status = remote.call("GET", "/hostler/status")
-            recent = [] if arguments.json else remote.call("GET", "/hostler/requests")["requests"][-_RECENT:]
+            recent = [] if arguments.json else remote.wait_out("/hostler/requests")["requests"][-_RECENT:]
             if arguments.json:
                 print(json.dumps(status, indent=None if arguments.watch else 2), flush=True)
             elif arguments.watch and out.is_terminal:
@@ -31,6 +31,7 @@ def run(arguments: Namespace) -> None:
             if not arguments.watch:
                 return
             time.sleep(1)
+            status = remote.wait_out("/hostler/status")
 
 
 def _render(status: dict[str, Any], recent: list[dict[str, Any]]) -> RenderableType:
@@ -60,7 +61,7 @@ def _render(status: dict[str, Any], recent: list[dict[str, Any]]) -> RenderableT
     problems = ((model["name"], variant["problem"]) for model in status["models"] for variant in model["variants"])
     lines += [f"{name}: {problem}" for name, problem in problems if problem and problem not in lines]
     return Group(
-        table(columns, rows) if rows else text("No worker is running."),
+        table(columns, rows, spare=("MODEL", "FORMAT", "PID")) if rows else text("No worker is running."),
         *map(text, lines),
         *(["", _requests(recent)] if recent else []),
     )
@@ -78,4 +79,8 @@ def _requests(recent: list[dict[str, Any]]) -> RenderableType:
         )
         for request in reversed(recent)
     ]
-    return table(("REQUEST", "WORKER", "OUTCOME", "QUEUE", "LOAD", "PREFILL", "DECODE", "TOKENS/S", "WHY THERE"), rows)
+    return table(
+        ("REQUEST", "WORKER", "OUTCOME", "QUEUE", "LOAD", "PREFILL", "DECODE", "TOKENS/S", "WHY THERE"),
+        rows,
+        spare=("QUEUE", "LOAD", "WHY THERE"),
+    )

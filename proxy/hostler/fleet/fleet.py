@@ -73,6 +73,12 @@ class Fleet:
     def busy(self) -> bool:
         return bool(self.waiters) or any(worker.in_flight for pool in self._active for worker in pool.workers)
 
+    @property
+    def troubled(self) -> set[tuple[str, str]]:
+        """The models and formats whose failures still stand: they were not unloaded since, nor left the catalog."""
+        pools = (pool for pool in self._pools.values() if pool.failures)
+        return {(pool.variant.model, pool.variant.format) for pool in pools}
+
     def redact(self, text: str) -> str:
         return self._settings.redact(text)
 
@@ -126,7 +132,7 @@ class Fleet:
         pools = [self._pools[variant] for variant in variants if variant in self._pools and not variant.server]
         workers = [worker for pool in pools for worker in pool.workers]
         for pool in pools:
-            pool.wanted = 0
+            pool.wanted = pool.failures = 0
         for worker in workers:
             self._drain(worker)
         self._replan()

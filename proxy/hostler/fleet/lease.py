@@ -28,6 +28,6 @@ class Lease:
         if slot and trail:
             slot.busy = False
             if not refused:  # what a cancelled request has read is there too
-                slot.trail, slot.unsaved = trail, True
+                slot.trail, slot.unsaved = trail, not self._ticket.disposable
         at_fault = isinstance(error, HostlerError) and error.culprit is Culprit.WORKER
         self._fleet.release(self._worker, True if error is None else False if at_fault else None)

@@ -61,7 +61,7 @@ def _reason(waiter: Waiter, pool: Pool, workers: int, spilled: bool) -> str:
         return "the only worker for this request"
     if _rank(pool, waiter) > min(_rank(other, waiter) for other in waiter.pools):
         return "the preferred variant was not running"
-    return "the fastest variant" if pool.variant.by_speed and pool.speed.decode else "the preferred variant"
+    return "the fastest measured variant" if pool.variant.by_speed and pool.speed.decode else "the preferred variant"
 
 
 def _reading_time(pool: Pool, size: int) -> float:

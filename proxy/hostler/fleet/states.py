@@ -111,6 +111,7 @@ class Ticket:
     trail: Trail | None = None  # where there is a cache to look for
     slot: Slot | None = None  # during a lease
     reason: str = ""  # why it got the worker that it did
+    disposable: bool = False  # its conversation is not worth saving
     alone: bool = False
     keep_alive: float | None = None
 

@@ -12,6 +12,7 @@ from ..catalog import Choice
 from ..errors import Culprit, HostlerError, Retry, worker_failed
 from ..fleet import Fleet, Ticket, Worker
 from ..inventory import Inventory
+from ..speeds import BENCH_ID
 from ..upstream.activity import BYTES_A_TOKEN
 from ..upstream.chunks import UNREADABLE, Chunk, token_count
 from ..upstream.exchange import Exchange
@@ -95,7 +96,7 @@ class _Course:
     _transcript: Transcript
 
     def __init__(self, call: Call, sink: Sink, meter: Meter) -> None:
-        self.ticket = Ticket(meter.arrived, keep_alive=call.keep_alive)
+        self.ticket = Ticket(meter.arrived, keep_alive=call.keep_alive, disposable=meter.request_id == BENCH_ID)
         self._call, self._sink, self._meter = call, sink, meter
         self._refusals: list[tuple[Variant, Retry]] = []
         self._failure: HostlerError | None = None

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,15 +17,11 @@ _FOLDERS = (
     "XDG_STATE_HOME",
     "SSL_CERT_FILE",
 )
-_PLAIN = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HF_HUB_OFFLINE")
-_PRIVATE = (
-    "HF_TOKEN",
-    "HF_ENDPOINT",
-    "HTTPS_PROXY",
-    "https_proxy",
-    "NO_PROXY",
-    "no_proxy",
-)  # a URL may hold a password
+_GPUS = ("CUDA", "HIP", "ROCR", "GGML_VK")
+_PLAIN = ("LD_LIBRARY_PATH", "HF_HUB_OFFLINE", *(f"{kind}_VISIBLE_DEVICES" for kind in _GPUS))
+_PROXIES = [f"{kind}_proxy" for kind in ("http", "https", "all", "no")]  # a URL may hold a password
+_PRIVATE = ("HF_TOKEN", "HF_ENDPOINT", *_PROXIES, *map(str.upper, _PROXIES))
+_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?(\w+)=(.*)")
 
 
 @dataclass(frozen=True)
@@ -52,25 +47,43 @@ def plain_variables() -> dict[str, str]:
 def private_variables(config: Path) -> dict[str, str]:
     """Those that the config reads, and those that a download needs."""
     data = config.read_bytes().replace(b"\0", b"") if config.is_file() else b""
+    data = re.sub(rb"(?m)^\s*#.*", b"", data)
     names = (*(name.decode() for name in re.findall(rb"\$\{(\w+)\}", data)), *_PRIVATE)
     return {name: os.environ[name] for name in names if name in os.environ and name != "PORT"}
 
 
+def variables_file(home: Path) -> Path:
+    return home / ".config/hostler/env"
+
+
 def read_variables(file: Path) -> dict[str, str]:
-    """NAME=value words, quoted as a shell would. A file that is missing has none."""
-    try:
-        pairs = [word.split("=", 1) for word in shlex.split(file.read_text(errors="surrogateescape"), comments=True)]
-        return {name: value for name, value in pairs}  # noqa: C416 - it checks that each is a pair
-    except FileNotFoundError:
-        return {}
-    except OSError as error:
-        raise ConfigError(f"{file}: {error.strerror}.") from None
-    except ValueError:
-        raise ConfigError(f"{file}: write one NAME=value a line, with quotes around a value that has spaces.") from None
+    """A value is the rest of its line, as it stands, less one pair of quotes around it. A missing file has none."""
+    variables = {}
+    for number, line in enumerate(_lines(file), 1):
+        if assignment := _ASSIGNMENT.fullmatch(line):
+            value = assignment[2].strip()
+            variables[assignment[1]] = value[1:-1] if re.fullmatch(r"\".*\"|'.*'", value) else value
+        elif line.strip() and not line.lstrip().startswith("#"):
+            raise ConfigError(f"{file}:{number}: is not NAME=value. Correct it, or start it with #.")
+    return variables
 
 
 def write_variables(file: Path, variables: Mapping[str, str]) -> None:
-    text = "".join(f"{name}={shlex.quote(value)}\n" for name, value in (read_variables(file) | dict(variables)).items())
+    """The user's other lines stay as they are."""
+    if broken := next((name for name, value in variables.items() if "\n" in value or "\r" in value), None):
+        raise ConfigError(f"${broken} has a line break, which {file} can't hold. Remove it.")
+    kept = [line for line in _lines(file) if not ((own := _ASSIGNMENT.fullmatch(line)) and own[1] in variables)]
+    lines = (*kept, *(f"{name}='{value}'" for name, value in variables.items()))
     file.touch(0o600)
     file.chmod(0o600)
-    file.write_text(text, errors="surrogateescape")
+    file.write_text("".join(f"{line}\n" for line in lines), "utf-8", "surrogateescape")
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        text = file.read_text("utf-8-sig", "surrogateescape")
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise ConfigError(f"{file}: {error.strerror}.") from None
+    return text.removesuffix("\n").split("\n") if text else []

@@ -23,6 +23,11 @@ class Manager(ABC):
     @abstractmethod
     def file(self) -> Path: ...
 
+    @property
+    @abstractmethod
+    def log(self) -> str:
+        """Where to find it."""
+
     @abstractmethod
     def render(self, launch: Launch) -> str: ...
 
@@ -50,10 +55,15 @@ class Systemd(Manager):
 
     def render(self, launch: Launch) -> str:
         program, *arguments = launch.command
+        if re.search(r"""['"\\]""", program):  # systemd takes these in an argument, but not in a program's path
+            program, arguments = "/usr/bin/env", [program, *arguments]
         lines = [
             "[Unit]",
             "Description=Hostler, one endpoint over local models",
             *(["After=network.target"] if self.system else []),
+            "# A taken port or a bad config is not tried for ever.",
+            "StartLimitIntervalSec=60",
+            "StartLimitBurst=10",
             "",
             "[Service]",
             "Type=notify",
@@ -83,6 +93,7 @@ class Systemd(Manager):
 
     def start(self) -> None:
         self._control("daemon-reload")
+        self._control("reset-failed", self.file.name, may_fail=True)
         self._control("enable", self.file.name)
         self._control("restart", self.file.name)
 
@@ -98,8 +109,12 @@ class Systemd(Manager):
             f"{facts.get('ActiveState')} ({facts.get('SubState')})" + f", pid {facts.get('MainPID')}" * running,
         )
 
-    def _control(self, *words: str) -> str:
-        return _run("systemctl", *(() if self.system else ["--user"]), *words)
+    def _control(self, *words: str, may_fail: bool = False) -> str:
+        return _run("systemctl", *(() if self.system else ["--user"]), *words, may_fail=may_fail)
+
+    @property
+    def log(self) -> str:
+        return f"`journalctl {'' if self.system else '--user '}-u hostler`"
 
 
 class Launchd(Manager):
@@ -118,6 +133,10 @@ class Launchd(Manager):
     @property
     def _domain(self) -> str:
         return "system" if self.system else f"gui/{os.getuid()}"
+
+    @property
+    def log(self) -> str:
+        return str(self._log)
 
     def prepare(self) -> list[Path]:
         return [self._log]
@@ -146,8 +165,7 @@ class Launchd(Manager):
         """bootout returns while the job still drains, and until it has gone the job can't be loaded again."""
         if self._described():
             _run("launchctl", "bootout", f"{self._domain}/{self._LABEL}", may_fail=True)
-        deadline = time.monotonic() + 120
-        while self._described() and time.monotonic() < deadline:
+        while self._described():  # launchd kills it after its ExitTimeOut
             time.sleep(0.2)
 
     def state(self) -> tuple[bool, str]:

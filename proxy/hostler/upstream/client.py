@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 import msgspec
 
-from .connection import Broken, Connection, Stalled
+from .connection import Broken, Connection, Declined, Stalled
 
 SELF = f"hostler-{secrets.token_hex(8)}"  # in Via, it shows a request that has come full circle
 
@@ -49,7 +49,7 @@ class Client:
         with suppress(ValueError, RecursionError):
             if connection.status == 200:
                 return msgspec.json.decode(answer, type=dict[str, Any])
-        raise Broken(f"answered {connection.status} to {path}")
+        raise Declined(f"answered {connection.status} to {path}")
 
     def release(self, connection: Connection) -> None:
         """For a connection whose reply has been read. Any other is closed, which tells the worker to stop."""

@@ -15,6 +15,10 @@ class Broken(Exception):
     """The connection failed, or ended before the reply did. The text completes "the worker ..."."""
 
 
+class Declined(Broken):
+    """It answered, with something other than what was asked for."""
+
+
 class Stalled(Broken):
     """Hostler gave up on the worker."""
 

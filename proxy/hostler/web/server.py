@@ -59,6 +59,7 @@ async def serve(
     async def adopt(new: Settings) -> None:
         app.guards, endpoint.settings, server.settings = Guards(new), new, new
         await inventory.adopt(new, Budget.of(new.memory, budget.machine))
+        await asyncio.to_thread(fleet.store.trim)
 
     async def open_inventory() -> None:
         """Beside the server, which listens at once. Requests wait for the first catalog."""
@@ -66,6 +67,7 @@ async def serve(
         await inventory.start()
         on_ready(inventory.catalog)
         gc.freeze()  # or each full collection walks through every imported module again
+        await asyncio.to_thread(fleet.store.trim)
         await reloader.run(adopt)
 
     try:

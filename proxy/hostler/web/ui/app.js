@@ -20,7 +20,7 @@ function drawMemory({ memory, workers, queued }) {
 
 function drawModels({ models, workers }) {
   const rows = models.flatMap((model) => model.variants.map((variant) =>
-    ({ name: model.name, ...variant, states: workers.filter((worker) => worker.variant === variant.key).map((worker) => worker.state) })));
+    ({ name: model.name, ...variant, states: workers.filter((worker) => worker.model === model.name && worker.variant === variant.key).map((worker) => worker.state) })));
   show("models", [rows, [...pending]], () => rows.length
     ? rows.map(modelRow)
     : [element("p", "empty", "No models yet. Get one with ", element("code", "", "hostler pull REPO"), ".")]);
@@ -43,13 +43,15 @@ function switchButton(row) {
   const action = row.states.length ? "unload" : "load", model = row.pinned_name ?? `${row.name}:${row.format}`;
   const button = element("button", "", row.states.length ? "Unload" : "Load");
   Object.assign(button, { ariaLabel: `${button.textContent} ${model}`, ariaDisabled: pending.has(row.key) });
-  button.dataset.place = row.key;
+  button.dataset.place = model;
   button.addEventListener("click", async () => {
     if (pending.has(row.key)) return;
     pending.add(row.key);
     button.ariaDisabled = true;
     failure = await call(`/hostler/${action}`, { model }).then(() => "", (error) => error.message);
     pending.delete(row.key);
+    const mine = failure;
+    setTimeout(() => { if (failure === mine) failure = ""; }, 20_000);
   });
   return button;
 }
@@ -88,10 +90,10 @@ function announce(tone, words, notice) {
 }
 
 function lock(locked) {
-  const opening = locked && byId("unlock").hidden;
+  const changes = locked === byId("unlock").hidden;
   byId("unlock").hidden = !locked;
   document.querySelector("main").hidden = locked;
-  if (opening) byId("key").focus();
+  if (changes) (locked ? byId("key") : document.querySelector("main")).focus();
 }
 
 async function refresh() {

@@ -2,12 +2,14 @@ import { byId, clock, element, shape, show } from "./dom.js";
 
 const LEFT = 52, TOP = 6, BOTTOM = 18;
 
-// One dot for each recent request, and one line for each format.
+// One dot for each recent request, and one line for each model and format.
 export function chart(id, requests, measure, words) {
   const points = requests.filter((each) => each[measure] != null), { clientWidth: width, clientHeight: height } = byId(id);
-  const formats = Object.entries(Object.groupBy(points, (each) => each.format)).sort();
-  const legend = formats.map(([format, own]) => [format, words(median(own.map((each) => each[measure])))]);
-  show(`${id}-legend`, legend, () => legend.map(([format, text]) => element("span", `key ${format}`, `${format.toUpperCase()} median ${text}`)));
+  const several = new Set(points.map((each) => each.model)).size > 1;
+  const name = (each) => `${several ? `${each.model} ` : ""}${each.format.toUpperCase()}`;
+  const series = Object.entries(Object.groupBy(points, name)).sort();
+  const legend = series.map(([label, own]) => [own[0].format, `${label} median ${words(median(own.map((each) => each[measure])))}`]);
+  show(`${id}-legend`, legend, () => legend.map(([format, text]) => element("span", `key ${format}`, text)));
   show(id, [points.length, points.at(-1)?.id, width], () => {
     if (!points.length) return [element("p", "empty", "The first reply will show here.")];
     const top = roundUp(Math.max(...points.map((each) => each[measure]))), first = points[0].time, last = points.at(-1).time;
@@ -19,7 +21,7 @@ export function chart(id, requests, measure, words) {
     ]);
     const times = [[first, LEFT, "start"], [last, width, "end"]].map(([time, at, anchor]) =>
       shape("text", { x: at, y: height, "text-anchor": anchor }, clock(time)));
-    const lines = formats.map(([format, own]) => shape("g", { class: format },
+    const lines = series.map(([, own]) => shape("g", { class: own[0].format },
       shape("polyline", { points: own.map((each) => `${x(each.time)},${y(each[measure])}`).join(" ") }),
       ...own.map((each) => shape("circle", { cx: x(each.time), cy: y(each[measure]), r: 2.75 },
         shape("title", {}, `${each.model}: ${words(each[measure])}`)))));
@@ -27,7 +29,10 @@ export function chart(id, requests, measure, words) {
   });
 }
 
-const median = (values) => values.toSorted((a, b) => a - b)[Math.floor(values.length / 2)];
+function median(values) {
+  const sorted = values.toSorted((a, b) => a - b), middle = (sorted.length - 1) / 2;
+  return (sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2;
+}
 
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value || 1));
