@@ -104,10 +104,8 @@ class Systemd(Manager):
         shown = self._control("show", "--property=ActiveState,SubState,MainPID", self.file.name)
         facts = dict(line.partition("=")[::2] for line in shown.splitlines())
         running = facts.get("ActiveState") == "active"
-        return (
-            running,
-            f"{facts.get('ActiveState')} ({facts.get('SubState')})" + f", pid {facts.get('MainPID')}" * running,
-        )
+        words = f"{facts.get('ActiveState')} ({facts.get('SubState')})"
+        return running, f"{words}, pid {facts.get('MainPID')}" if running else words
 
     def _control(self, *words: str, may_fail: bool = False) -> str:
         return _run("systemctl", *(() if self.system else ["--user"]), *words, may_fail=may_fail)
