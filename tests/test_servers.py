@@ -1,5 +1,7 @@
 """Attached servers."""
 
+import json
+
 import trustme
 
 from support.harness import stop, text_of, wait_until
@@ -105,3 +107,10 @@ def test_a_limit_that_a_server_has_no_room_for_is_lifted(lab):
     refusal = {"status": 400, "body": {"error": {"message": "'max_tokens' is too large: 32000."}}, "once": "x"}
     assert hostler.chat(max_tokens=32000, script=refusal).status_code == 200
     assert [request["body"].get("max_tokens") for request in server.seen("request")] == [32000, None]
+
+
+def test_cached_tokens_are_taken_from_an_older_llama_servers_timings(lab):
+    last = {"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}], "usage": {"prompt_tokens": 7}}
+    server = lab.scripted(raw=[f"data: {json.dumps({**last, 'timings': {'cache_n': 5, 'prompt_n': 2}})}\n\n"]).run()
+    usage = lab.hostler(servers={"box": server.url}).chat().json()["usage"]
+    assert usage["prompt_tokens_details"] == {"cached_tokens": 5}

@@ -10,7 +10,17 @@ from hostler_backends.engines.adapter import Adapter, Fields, Unphrasable
 
 from ..errors import HostlerError, Retry, worker_failed
 from .activity import Activity, Errand
-from .chunks import UNREADABLE, Chunk, Members, add_usages, as_one_chunk, read_chunk, read_members, token_count
+from .chunks import (
+    UNREADABLE,
+    Chunk,
+    Members,
+    add_usages,
+    as_one_chunk,
+    read_chunk,
+    read_members,
+    read_timings,
+    token_count,
+)
 from .client import Client
 from .connection import Broken, Connection
 from .evening import Evener
@@ -151,6 +161,8 @@ class Exchange:
             return chunks.append(chunk)
         if chunk.has_output and not self._answered_at:
             self._errand.unread, self._answered_at = b"", time.monotonic()
+        if chunk.usage and (counts := read_timings(members.get("timings"))).prompt_n:  # older llama-servers' only word
+            chunk.usage.setdefault("prompt_tokens_details", {"cached_tokens": counts.cache_n})
         if chunk.usage and self._answered_at:
             self._measure(chunk.usage)
         for choice in chunk.choices:
