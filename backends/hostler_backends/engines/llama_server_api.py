@@ -55,9 +55,10 @@ def in_its_terms(fields: Fields) -> Fields:
         fields["response_format"] = {"type": "json_object", "schema": {"type": "object"}}  # else it follows nothing
     elif "response_format" in fields:
         fields["response_format"] = _relaxed(wanted, may_drop=False)
-    if decoded(fields, "logprobs") is True:
+    logprobs = decoded(fields, "logprobs")
+    if logprobs is True:
         fields["top_logprobs"] = decoded(fields, "top_logprobs") or 1  # at 0 it reports none, and by default 20
-    elif decoded(fields, "logprobs") is not False and decoded(fields, "logprobs") == 0:
+    elif logprobs is not False and logprobs == 0:
         fields["logprobs"] = 1
     loaded = decoded(fields, "loaded_tools")
     fields.pop("loaded_tools", None)

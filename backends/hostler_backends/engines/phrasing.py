@@ -23,9 +23,8 @@ def plain_messages(fields: Fields) -> Fields:
             message.setdefault("reasoning_content", message.pop("reasoning"))
         if message["role"] not in ("system", "developer"):
             messages.append(message)
-        elif (
-            messages and messages[-1]["role"] != "assistant"
-        ):  # in place, because at the top it would change the prefix
+        elif messages and messages[-1]["role"] != "assistant":
+            # In place, because at the top it would change the prefix.
             messages[-1]["content"] = _joined(decoded(messages[-1], "content"), decoded(message, "content"))
         else:
             messages.append({**message, "role": "user" if messages else "system"})

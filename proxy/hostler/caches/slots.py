@@ -54,5 +54,5 @@ class Slots:
         return slot
 
     def _own(self, trail: Trail) -> Slot | None:
-        own = (slot for slot in self.all if not slot.busy and trail.follows(slot.trail))
+        own = (slot for slot in self.idle if trail.follows(slot.trail))
         return max(own, key=lambda slot: trail.shared(slot.trail), default=None)

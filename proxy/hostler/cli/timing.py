@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from ..upstream.chunks import read_chunk, read_members, token_count
+from ..upstream.chunks import cached_tokens, read_chunk, read_members, token_count
 from . import CommandError
 
 # Each is one token in the usual vocabularies.
@@ -83,7 +83,7 @@ def _time_one(http: httpx.Client, model: str, load: Load) -> _Timing:
         raise CommandError(f"{http.base_url} gave no OpenAI stream ({error}). Check the address.") from None
     if not times:
         raise CommandError(f"{model} streamed no tokens, so there is nothing to time.")
-    cached = token_count((usage or {}).get("prompt_tokens_details"), "cached_tokens")
+    cached = cached_tokens(usage)
     read = max(token_count(usage, "prompt_tokens") - cached, 0)
     return _Timing(sent, times[0], times[-1], read, token_count(usage, "completion_tokens") or len(times))
 

@@ -5,13 +5,14 @@ from typing import TypeVar
 
 import msgspec
 
+from hostler_backends.engines.phrasing import without_nulls
+
 from ..errors import bad_request
 from ..upstream.chunks import UNREADABLE, Members, read_members
 
 MAX_DEPTH = 256  # engines parse, copy and render JSON by recursion
 
 _Shape = TypeVar("_Shape")
-_NULL = msgspec.Raw(b"null")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
@@ -37,7 +38,7 @@ def _too_deep(body: bytes) -> bool:
 
 def read_as(body: bytes, kind: type[_Shape]) -> _Shape:
     """A null at the top level means "not set", and unknown fields are ignored."""
-    members = {name: value for name, value in read_object(body).items() if value != _NULL}
+    members = without_nulls(read_object(body))
     try:
         return msgspec.json.decode(msgspec.json.encode(members), type=kind)
     except UNREADABLE as error:

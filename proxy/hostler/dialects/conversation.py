@@ -2,14 +2,12 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
 from ..relay import Call
 from .openai.requests import read_chat
-
-Json = dict[str, Any]
+from .translation import Json
 
 _NO_IMAGE = "[An image is left out here, because this model can't see images.]"
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ..errors import Culprit, HostlerError
-from ..upstream.chunks import UNREADABLE, Chunk, choices_of, token_count
+from ..upstream.chunks import UNREADABLE, Chunk, cached_tokens, choices_of, token_count
 from .dialect import StreamingWriter, Usage, Writer
 from .openai.merge import drop_half_call, merge_choice
 
@@ -115,7 +115,7 @@ class _Whole(Writer):
         calls = [_tool_call(each) for each in (drop_half_call(pieces) if at_limit else pieces)]
         stop = self._rest.get("stop_reason") or self._rest.get("matched_stop")  # the second is SGLang's
         prompt = token_count(usage, "prompt_tokens")
-        cached = min(token_count((usage or {}).get("prompt_tokens_details"), "cached_tokens"), prompt)
+        cached = min(cached_tokens(usage), prompt)
         written = token_count(usage, "completion_tokens") or self._pieces
         thought = token_count((usage or {}).get("completion_tokens_details"), "reasoning_tokens") or self._thoughts
         met = stop if isinstance(stop, str) else None

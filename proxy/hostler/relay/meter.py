@@ -7,7 +7,7 @@ from ..errors import HostlerError
 from ..fleet import Worker
 from ..logs import write_line
 from ..metrics import Metrics, Series
-from ..upstream.chunks import Chunk, token_count
+from ..upstream.chunks import Chunk, cached_tokens, token_count
 
 
 class Meter:
@@ -87,7 +87,7 @@ class Meter:
             "ttft_seconds": self._first - self.arrived if self._first else None,
             "tokens_per_second": self._speed or None,
             "prompt_tokens": token_count(self.usage, "prompt_tokens"),
-            "cached_tokens": token_count((self.usage or {}).get("prompt_tokens_details"), "cached_tokens"),
+            "cached_tokens": cached_tokens(self.usage),
             "output_tokens": token_count(self.usage, "completion_tokens"),
         }
 
@@ -95,7 +95,7 @@ class Meter:
         if self.usage is None:
             return ""
         prompt, generated = token_count(self.usage, "prompt_tokens"), token_count(self.usage, "completion_tokens")
-        cached = token_count(self.usage.get("prompt_tokens_details"), "cached_tokens")
+        cached = cached_tokens(self.usage)
         series.prompt_tokens.inc(prompt)
         series.cached_tokens.inc(cached)
         series.generation_tokens.inc(generated)

@@ -8,7 +8,16 @@ from msgspec import Raw
 
 from hostler_backends.engines.adapter import Ability, Fields, decoded
 
-from ..upstream.chunks import Chunk, Members, choices_of, read_timings, token_count, usage_of, with_choices
+from ..upstream.chunks import (
+    Chunk,
+    Members,
+    cached_tokens,
+    choices_of,
+    read_timings,
+    token_count,
+    usage_of,
+    with_choices,
+)
 from ..variants import Variant
 from .call import Call
 
@@ -141,7 +150,7 @@ class Splice:
     def _usage(self, usage: dict[str, Any]) -> dict[str, Any]:
         """The continuation's prompt holds the beginning of the reply."""
         read = max(token_count(usage, "prompt_tokens") - self._before, 0)
-        cached = min(token_count(usage.get("prompt_tokens_details"), "cached_tokens"), read)
+        cached = min(cached_tokens(usage), read)
         written = self._before + (0 if self._spent else token_count(usage, "completion_tokens"))
         return usage_of(*(self._prompt or (read, cached)), written)
 

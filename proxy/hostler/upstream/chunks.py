@@ -133,7 +133,7 @@ def add_usages(usages: list[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
         return usages[0][1]
     prompts = dict(reversed(usages)).values()
     read = sum(token_count(usage, "prompt_tokens") for usage in prompts)
-    cached = sum(token_count(usage.get("prompt_tokens_details"), "cached_tokens") for usage in prompts)
+    cached = sum(cached_tokens(usage) for usage in prompts)
     written = sum(token_count(usage, "completion_tokens") for _, usage in usages)
     return usage_of(read, cached, written)
 
@@ -141,6 +141,10 @@ def add_usages(usages: list[tuple[int, dict[str, Any]]]) -> dict[str, Any]:
 def usage_of(read: int, cached: int, written: int) -> dict[str, Any]:
     totals = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     return {**totals, "prompt_tokens_details": {"cached_tokens": cached}}
+
+
+def cached_tokens(usage: dict[str, Any] | None) -> int:
+    return token_count((usage or {}).get("prompt_tokens_details"), "cached_tokens")
 
 
 def token_count(usage: object, key: str) -> int:

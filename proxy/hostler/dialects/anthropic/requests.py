@@ -11,9 +11,9 @@ from hostler_backends.engines.adapter import Ability
 from ...errors import bad_request
 from ...relay import COUNT
 from ..body import read_as
-from ..conversation import Conversation, Image, Json, Part, function_tool, named_choice, schema_format
+from ..conversation import Conversation, Image, Part, function_tool, named_choice, schema_format
 from ..dialect import Parsed
-from ..translation import writer_for
+from ..translation import Json, writer_for
 from .replies import CountWriter, Message
 
 # It differs between requests, and would defeat the cache.

@@ -11,10 +11,10 @@ from msgspec import Struct
 from ...errors import bad_request
 from ...relay import LOAD, Call
 from ..body import read_as
-from ..conversation import Conversation, Image, Json, Part, function_tool, schema_format
+from ..conversation import Conversation, Image, Part, function_tool, schema_format
 from ..dialect import Parsed
 from ..openai.requests import read_completion, read_embeddings
-from ..translation import writer_for
+from ..translation import Json, writer_for
 from .replies import EmbedWriter, Lines, LoadWriter
 
 # The others are about loading, such as `num_ctx`. That is the config's business, and must never force a reload.

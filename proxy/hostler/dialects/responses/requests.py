@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from ...errors import bad_request
 from ..body import read_as
-from ..conversation import Conversation, Image, Json, Part, named_choice, schema_format
+from ..conversation import Conversation, Image, Part, named_choice, schema_format
 from ..dialect import Parsed
-from ..translation import writer_for
+from ..translation import Json, writer_for
 from .replies import Response
 from .tools import Tool, Toolbox, flat_name
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from ...errors import bad_request
-from ..conversation import Json, function_tool
+from ..conversation import function_tool
+from ..translation import Json
 
 SEARCH = "tool_search"
 _CLIENT_RUN = (
