@@ -132,6 +132,7 @@ CALL = {"tool_calls": [{"index": 0, "id": "a", "function": {"name": "f", "argume
         ({"response_format": {"type": "json_object"}}, {}, "constrained"),
         ({"grammar": 'root ::= "a"'}, {}, "constrained"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}, {}, "constrained"),
+        ({"guided_grammar": "start: /a/"}, {}, "constrained"),
         ({"n": 2}, {}, "several choices"),
     ],
 )

@@ -114,3 +114,9 @@ def test_cached_tokens_are_taken_from_an_older_llama_servers_timings(lab):
     server = lab.scripted(raw=[f"data: {json.dumps({**last, 'timings': {'cache_n': 5, 'prompt_n': 2}})}\n\n"]).run()
     usage = lab.hostler(servers={"box": server.url}).chat().json()["usage"]
     assert usage["prompt_tokens_details"] == {"cached_tokens": 5}
+
+
+def test_a_refused_embedding_keeps_its_error_whatever_else_the_request_holds(lab):
+    hostler = lab.hostler(servers={"box": lab.scripted().run().url})
+    body = {"model": "m", "input": "x", "max_tokens": 2000, "script": {"status": 400}}
+    assert hostler.http.post("/v1/embeddings", json=body).status_code == 400

@@ -178,9 +178,11 @@ class _Course:
 
     def _lift_limit(self, error: HostlerError) -> bool:
         """Some servers refuse a limit that their context has no room for, and quote it. Without one they clamp."""
+        if error.worker_status != 400 or Ability.GENERATE not in self._call.needs:
+            return False
         fields = self._call.fields
         limits = [name for name in LIMITS if fields.get(name, 0) >= _LARGE_LIMIT and str(fields[name]) in error.message]
-        if error.worker_status != 400 or not limits:
+        if not limits:
             return False
         self._call.fields = {name: value for name, value in fields.items() if name not in LIMITS}
         return True

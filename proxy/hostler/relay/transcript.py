@@ -21,7 +21,15 @@ from ..upstream.chunks import (
 from ..variants import Variant
 from .call import Call
 
-_CONSTRAINTS = ("grammar", "json_schema", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
+_CONSTRAINTS = (
+    "grammar",
+    "json_schema",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+)
 LIMITS = ("max_completion_tokens", "max_tokens")
 _TEXTS = ("reasoning_content", "content")
 
