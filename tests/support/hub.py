@@ -7,7 +7,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Event, Thread
 from urllib.parse import unquote, urlsplit
 
+from support import files
+
 COMMIT = "c" * 40
+
+
+def weights(lab, rows=64, **options):
+    """The bytes of a GGUF file, for a repo to hold."""
+    return files.gguf(lab.folder / "weights", tensors={"a": ("Q8_0", 1024, rows)}, **options).read_bytes()
 
 
 class Hub(ThreadingHTTPServer):
@@ -35,10 +42,10 @@ class Handler(BaseHTTPRequestHandler):
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(?:tree/main|resolve/\w+/(.+))", path)
         if match is None or match[1] not in hub.repos:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-        files = hub.repos[match[1]]
+        contents = hub.repos[match[1]]
         if match[2] is None:
-            return self.answer(200, json.dumps([self.entry(*each) for each in files.items()]).encode(), {})
-        data = files[match[2]]
+            return self.answer(200, json.dumps([self.entry(*each) for each in contents.items()]).encode(), {})
+        data = contents[match[2]]
         start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if start:

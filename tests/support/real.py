@@ -23,6 +23,11 @@ PARROT_GGUF, PARROT_MLX = "parrot-Q8_0.gguf", "parrot-fp32"
 EMBEDDER = "all-MiniLM-L6-v2-F32.gguf"
 RERANKER = "ms-marco-MiniLM-L6-v2-F32.gguf"
 
+# A system message replaces the template's long one. MLX on a CPU reads about eight tokens a second.
+QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
+QUESTION_TOKENS = 24
+END_OF_REPLY = "2"
+
 
 def lacking(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)

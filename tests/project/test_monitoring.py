@@ -13,7 +13,7 @@ from support.harness import client, free_port, listening, stop, wait_until
 
 pytestmark = pytest.mark.slow
 
-DEPLOY = Path(__file__).parents[1] / "deploy"
+DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 def promtool(*words, **options):

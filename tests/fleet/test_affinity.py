@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hostler.caches import Slots, Trail
 from hostler.speeds import Speed
 from support.harness import text_of
-from test_scheduler import NOW, decide, pool, waiter
+from support.scheduling import NOW, decide, pool, waiter
 
 SYSTEM = {"role": "system", "content": "You are an agent. " * 200}
 

@@ -14,8 +14,8 @@ import pytest
 from hostler_backends.engines.engine import SAMPLING
 from support import parrot, real
 from support.harness import free_port, stop, text_of, wait_until
+from support.real import END_OF_REPLY, QUESTION, QUESTION_TOKENS
 from support.sdks import TOOLS
-from test_contract import END_OF_REPLY, QUESTION, QUESTION_TOKENS
 
 pytestmark = pytest.mark.engines
 

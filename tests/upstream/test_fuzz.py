@@ -14,7 +14,7 @@ from hostler.upstream.connection import Connection
 from hostler.upstream.exchange import Exchange, Upstream
 from hostler_backends.engines.llama_server import LlamaServerApi
 from support.harness import HELLO
-from test_upstream import cut
+from support.wire import cut
 
 pytestmark = pytest.mark.slow
 

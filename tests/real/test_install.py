@@ -10,11 +10,11 @@ import pytest
 
 from support import real
 from support.harness import text_of
-from test_contract import QUESTION
+from support.real import QUESTION
 
 pytestmark = pytest.mark.engines
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def uv(*arguments, **env):

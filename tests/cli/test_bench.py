@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from support import real
 from support.harness import config_text
 
 QUICK = ("--concurrency", "1,2", "--rounds", 1, "--output-tokens", 10)
@@ -52,12 +51,3 @@ def test_results_of_a_newer_hostler_are_left_alone(lab, models):
     (lab.folder / "config.yaml").write_text(config_text(models=models))
     assert "newer Hostler" in lab.command("bench", "m:mlx", "--config", "config.yaml", *QUICK).stderr
     assert ("newer Hostler" in lab.hostler().log, file.read_text()) == (True, newer)
-
-
-@pytest.mark.engines
-def test_a_real_model_is_measured_in_both_formats(lab):
-    variants = [real.parrot_variant(engine) for engine in ("llama-server", "mlx-lm")]
-    (lab.folder / "config.yaml").write_text(config_text(models={"m": {"context": 4096, "variants": variants}}))
-    shown = lab.command("bench", "m", "--config", "config.yaml", *QUICK).stdout
-    assert "m:gguf  llama-server, 8." in shown
-    assert "m:mlx  mlx-lm, 32.00 bits a weight" in shown

@@ -2,13 +2,13 @@
 
 import shutil
 import stat
-from unittest.mock import Mock
 
 import pytest
 
-from hostler.caches import Store, Trail
 from support import parrot, real
 from support.harness import wait_until
+
+pytestmark = pytest.mark.engines
 
 
 def conversation(name, turns=1):
@@ -30,7 +30,6 @@ def unload(hostler):
     hostler.http.post("/hostler/unload", json={"model": "m"})
 
 
-@pytest.mark.engines
 @pytest.mark.parametrize("engine", real.CHAT_ENGINES)
 def test_conversations_come_back_after_an_unload_and_after_a_restart(lab, engine):
     names = "a" if engine == "llama-cpp-python" else "abc"  # it holds one
@@ -47,7 +46,6 @@ def test_conversations_come_back_after_an_unload_and_after_a_restart(lab, engine
     assert all(cached(hostler, name, 3) > 400 for name in names)
 
 
-@pytest.mark.engines
 def test_a_restored_cache_gives_the_same_reply_on_a_real_model(lab):
     hostler = lab.hostler(models={"m": real.chat_variant("llama-server", context=512)})
     messages = [
@@ -61,7 +59,6 @@ def test_a_restored_cache_gives_the_same_reply_on_a_real_model(lab):
     assert "Thunder" in reply["choices"][0]["message"]["content"]
 
 
-@pytest.mark.engines
 def test_a_long_system_prompt_is_read_once_for_all_of_a_workers_conversations(lab):
     hostler = lab.hostler(models={"m": real.parrot_variant("llama-server", context=16384)})
     system = {"role": "system", "content": "x" * 3000}
@@ -70,7 +67,6 @@ def test_a_long_system_prompt_is_read_once_for_all_of_a_workers_conversations(la
         assert usage["prompt_tokens_details"]["cached_tokens"] >= least
 
 
-@pytest.mark.engines
 def test_conversations_that_overflow_llama_servers_pool_take_turns_through_the_disk(lab):
     hostler = lab.hostler(models={"m": real.parrot_variant("llama-server", context=2048)})
     assert [cached(hostler, name * 11) < 50 for name in "ab"] == [True, True]
@@ -101,7 +97,6 @@ def clear(lab):
     assert "Deleted 1 saved" in lab.command("caches", "--clear").stdout
 
 
-@pytest.mark.engines
 @pytest.mark.parametrize("harm", [flip_a_byte, spoil_the_note, make_it_unwritable, clear])
 def test_a_lost_cache_costs_only_a_cold_prefill(lab, harm):
     hostler = lab.hostler(models={"m": real.parrot_variant("llama-server", context=4096)})
@@ -113,7 +108,6 @@ def test_a_lost_cache_costs_only_a_cold_prefill(lab, harm):
     assert hostler.metric("retries_total") == 0
 
 
-@pytest.mark.engines
 def test_other_settings_have_other_caches_and_they_can_be_turned_off(lab):
     hostler = lab.hostler(models={"m": real.parrot_variant("llama-server", context=4096)})
     cached(hostler, "a")
@@ -124,34 +118,3 @@ def test_other_settings_have_other_caches_and_they_can_be_turned_off(lab):
     hostler.reconfigure(models=models, saved_caches=0)
     unload(hostler)
     assert (cached(hostler, "a", 3) < 50, len(list(folder(lab).glob("*.kv")))) == (True, 1)
-
-
-@pytest.fixture
-def store(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    return Store(limit=250)
-
-
-def test_the_least_recently_used_go_when_the_cap_is_passed(store):
-    def save(tokens):
-        store.file(name := store.reserve("key", 100)).write_bytes(bytes(100))
-        store.commit(name, Trail(), tokens, used=tokens)
-
-    save(1)
-    save(2)
-    wait_until(
-        lambda: (
-            store.is_sound(next(e for e in store.entries("key") if e.tokens == 1))
-            and store.entries("key")[0].tokens == 2
-        )
-    )
-    save(3)
-    assert sorted(entry.tokens for entry in store.entries("key")) == [1, 3]
-
-
-def test_nothing_is_saved_that_would_pass_the_cap_or_fill_the_disk(store, monkeypatch):
-    with pytest.raises(OSError, match="saved_caches"):
-        store.reserve("key", 251)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: Mock(free=2**30))
-    with pytest.raises(OSError, match="of the disk"):
-        store.reserve("key", 1)

@@ -12,15 +12,12 @@ import pytest
 from hostler_backends.engines.engine import SAMPLING
 from support import real, sdks
 from support.harness import events_of, text_of, wait_until
+from support.real import END_OF_REPLY, QUESTION, QUESTION_TOKENS
 
 pytestmark = pytest.mark.engines
 
 CONTEXT = 256  # llama-server has no smaller one
-# A system message replaces the template's long one. MLX on a CPU reads about eight tokens a second.
-QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
-QUESTION_TOKENS = 24
 COUNTING = "1, 2, 3, 4,"
-END_OF_REPLY = "2"
 STRAY_BYTE = "122"  # 0xAC, which can't begin a character
 TOO_HARD = {"type": "string", "pattern": r"^\d+(?=x)$"}  # no engine has lookaheads
 

@@ -13,7 +13,7 @@ from hostler.config.reader import keys_of, with_sources
 from hostler_backends.models.source import Repo
 from support import files
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "config.example.yaml"
 
 

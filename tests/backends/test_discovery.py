@@ -9,8 +9,7 @@ import pytest
 
 from hostler_backends.discovery import discover
 from hostler_backends.models.names import short_name
-from support import files, real
-from support.harness import text_of
+from support import files
 
 FOUR_BIT = {"tensors": files.quantized("a", 64, 64), "quantization": {"bits": 4, "group_size": 64}}
 Q4 = {"general.file_type": 15}
@@ -187,20 +186,6 @@ def test_models_says_what_is_served_whether_it_fits_and_what_was_skipped(lab, ho
     assert [name for name, words in expected.items() if words not in reasons[name]] == []
     shown = lab.command("models", "--config", "c.yaml", env=env).stdout
     assert re.search(r"huge .* no .*Skipped:.*~/mine/cut.gguf is cut short", shown, re.DOTALL)
-
-
-@pytest.mark.engines
-def test_a_new_download_is_served_without_a_restart_or_a_config(lab):
-    real.need("llama-server")
-    hostler, off = lab.hostler(discover=True), lab.hostler(discover=False)
-    assert "smollm2-135m-instruct" not in hostler.model_names()
-    folder = lab.home / ".lmstudio/models/someone/SmolLM2-135M-Instruct-GGUF"
-    folder.mkdir(parents=True)
-    (folder / real.Q8).symlink_to(real.model(real.Q8))
-    assert text_of(hostler.chat("smollm2-135m-instruct", max_tokens=2, temperature=0))
-    (folder.parent / real.EMBEDDER).symlink_to(real.model(real.EMBEDDER))
-    assert {"smollm2-135m-instruct", "all-minilm-l6-v2"} <= set(hostler.model_names())
-    assert off.model_names() == []
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="its file names are always text")

@@ -23,7 +23,7 @@ from hostler.service.managers import MANAGERS
 from support import real
 from support.harness import HOSTLER, alive, client, config_text, free_port, listening, stop, wait_until
 
-DEPLOY = Path(__file__).parents[1] / "deploy"
+DEPLOY = Path(__file__).parents[2] / "deploy"
 FILES = {"systemd": "hostler.service", "launchd": "local.hostler.plist"}
 AWKWARD = 'my 100% "A&B" $HOME'
 PLIST_TYPES = {

@@ -9,7 +9,7 @@ import pytest
 
 from support import parrot, real
 from support.harness import alive, events_of, wait_until
-from test_clients import connect, request
+from support.wire import connect, request
 
 pytestmark = pytest.mark.engines
 

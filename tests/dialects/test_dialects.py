@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hostler.dialects import ROUTES
 from hostler.upstream.chunks import read_chunk, read_members
 from support.harness import HELLO, wait_until
-from test_upstream import cut
+from support.wire import cut
 
 BODIES = {"/v1/messages": {"messages": HELLO}, "/v1/responses": {"input": "Hi"}, "/api/chat": {"messages": HELLO}}
 HEARTBEATS = {"/v1/messages": '"ping"', "/v1/responses": '"response.in_progress"', "/api/chat": '"content":""'}

@@ -1,14 +1,13 @@
 """Clients that leave, dawdle, wait long or send too much."""
 
 import json
-import socket
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 import pytest
 
 from hostler.dialects.body import MAX_DEPTH
 from support.harness import HELLO, events_of, text_of, wait_until
+from support.wire import connect, request
 
 pytestmark = pytest.mark.slow
 
@@ -21,17 +20,6 @@ def worker(shared_lab):
 @pytest.fixture(scope="module")
 def hostler(shared_lab, worker):
     return shared_lab.hostler(client_timeout="500ms", heartbeat_after="100ms", models={"m": worker.variant(parallel=1)})
-
-
-def connect(hostler, data=b""):
-    connection = socket.create_connection(("127.0.0.1", urlsplit(hostler.url).port), timeout=30)
-    connection.sendall(data)
-    return connection
-
-
-def request(**fields):
-    body = json.dumps({"model": "m", "messages": HELLO, **fields}).encode()
-    return b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
 
 
 def answer(connection):

@@ -8,7 +8,7 @@ import pytest
 from hostler_backends.engines.llama_server_build import Build
 from support import real
 from support.harness import text_of
-from test_contract import QUESTION
+from support.real import QUESTION
 
 pytestmark = pytest.mark.engines
 

@@ -10,7 +10,7 @@ from hostler.config import load_settings
 from hostler.dialects import DIALECTS
 from hostler.web.listen import check_exposure
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     f"{page.name}-{number}": text

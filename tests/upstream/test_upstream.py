@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -12,14 +11,10 @@ from hostler.upstream.client import Client
 from hostler.upstream.connection import Broken
 from hostler.upstream.sse import MAX_EVENT_BYTES, EventParser
 from hostler_backends.splitter import Stops
+from support.wire import cut
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nhi"
 LINE = st.text(st.characters(exclude_characters="\r\n", codec="utf-8"), max_size=8).map(str.encode)
-
-
-def cut(data, draw):
-    places = sorted(draw(st.sets(st.integers(0, len(data)))) | {0, len(data)})
-    return [data[start:end] for start, end in pairwise(places)]
 
 
 @given(

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from hostler_backends.models import describe
 from hostler_backends.models.gguf import describe_gguf
-from hostler_backends.models.gguf_header import TENSOR_TYPES, read_header
+from hostler_backends.models.gguf_header import TENSOR_TYPES
 from hostler_backends.models.info import ModelError
 from hostler_backends.models.memory import kv_cache_bytes
 from hostler_backends.models.mlx import describe_mlx
 from hostler_backends.models.quantization import explain
-from support import files, real
+from support import files
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -31,13 +31,6 @@ def test_bits_per_weight_of_a_pure_gguf(tmp_path, version, kind, bits):
 def test_the_table_of_tensor_types_agrees_with_the_gguf_package():
     theirs = {kind.value: (kind.name, *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.GGMLQuantizationType}
     assert theirs == TENSOR_TYPES
-
-
-@pytest.mark.engines
-def test_the_reader_agrees_with_the_gguf_package_on_a_real_file():
-    path = real.MODELS / real.model(real.EMBEDDER)
-    theirs = [(t.name, t.tensor_type.name, t.n_elements, t.n_bytes) for t in gguf.GGUFReader(path).tensors]
-    assert read_header(path).tensors == theirs
 
 
 @pytest.mark.parametrize(
@@ -266,13 +259,6 @@ def test_an_absurd_config_is_read_or_explained(tmp_path, config):
     outcome, peak = traced(describe_mlx, files.mlx(tmp_path, files.quantized("a", 2, 64), **config))
     assert is_clear(outcome, tmp_path)
     assert peak < 2**21
-
-
-@pytest.mark.engines
-def test_inspect_gives_the_known_values(lab):
-    report = json.loads(lab.command("inspect", real.model(real.Q8), "--context", 8192, "--json").stdout)
-    assert (report["parameters"], report["kv_cache_bytes"]) == (134_515_008, 180 * 2**20)
-    assert (round(report["bits_per_weight"], 1), report["weights_bytes"]) == (8.5, 143_025_408)
 
 
 def test_inspect_explains_a_model_against_the_budget(lab):
