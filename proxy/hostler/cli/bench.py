@@ -1,4 +1,4 @@
-"""`hostler bench`"""
+"""`hostler bench`: measures the speed of each variant of some models, or of any OpenAI endpoint."""
 
 import json
 import os
@@ -9,12 +9,15 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
+import httpx
 from rich.console import Console
 from rich.progress import Progress
 
@@ -24,141 +27,214 @@ from ..speeds import BENCH_ID, FORMAT_VERSION, add_results, results_file
 from . import CommandError
 from .remote import Remote
 from .tables import console, table, text
-from .timing import Load, measure
+from .timing import Workload, measure
 
 Result = dict[str, Any]
+"""One variant's entry in `--json` and in the stored results. It gains `levels` when measured, or else a `problem`."""
 
-_FACTS = ("key", "format", "quantization", "engine", "bits_per_weight", "memory_bytes")
-_BAR = 20
+_COPIED_FROM_STATUS = ("key", "format", "quantization", "engine", "bits_per_weight", "memory_bytes")
+_WARM_UP = Workload(prompt_tokens=1, output_tokens=8, rounds=1)
+_TIMEOUT_SECONDS = 900
+_COLUMNS = ("AT ONCE", "TTFT P50", "TTFT P95", "PREFILL/S", "DECODE/S", "TOTAL/S", "")
+_BAR_WIDTH = 20
 
 
 def run(arguments: Namespace) -> None:
+    """Measures, stores and prints the results. It fails afterwards if any variant could not be measured."""
     with _endpoint(arguments) as remote:
-        if arguments.url:
-            results: list[Result] = [{"model": name, "asked_as": name} for name in arguments.models]
-        else:
-            results = [variant for name in arguments.models for variant in _variants(remote, name)]
+        results: list[Result] = []
+        for name in arguments.models:
+            if arguments.url:
+                results.append({"model": name, "asked_as": name})
+            else:
+                results.extend(_blank_results(remote, name))
         _measure_all(remote, results, arguments)
-    if not arguments.url and 1 in arguments.concurrency:  # routing goes by a lone request's speed
-        try:
-            add_results({result["key"]: result for result in results if "levels" in result})
-        except (OSError, ValueError) as error:
-            print(f"The results were not stored in {results_file()}: {error}", file=sys.stderr)
+
+    measured = [result for result in results if "levels" in result]
+    # Routing compares variants by the speed of a single request, so only results that include that level are stored.
+    if not arguments.url and 1 in arguments.concurrency:
+        _store(measured)
     if arguments.json:
         print(json.dumps({"version": FORMAT_VERSION, "results": results}, indent=2))
     else:
-        _show([result for result in results if "levels" in result])
-    if problems := [result["problem"] for result in results if "problem" in result]:
+        _show(measured)
+
+    problems = [result["problem"] for result in results if "problem" in result]
+    if problems:
         raise CommandError("\n".join(problems))
 
 
 @contextmanager
 def _endpoint(arguments: Namespace) -> Iterator[Remote]:
-    """The running Hostler, so that memory isn't taken twice. Else, or for files, one of its own."""
+    """Yields the endpoint to measure.
+
+    Without `--url` that is the running Hostler, so that no model is in memory twice. If none is running, or if a
+    model is given as a file, a temporary Hostler is started.
+    """
     remote = Remote(arguments)
     sources = [name for name in arguments.models if name.endswith(".gguf") or _is_model_folder(name)]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its own is stopped then too
-    if arguments.url or (not sources and _answers(remote)):
+    # SIGTERM now raises KeyboardInterrupt, so that it stops the temporary Hostler too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if arguments.url or (not sources and _is_running(remote)):
         yield remote
         return
+    with _temporary_hostler(arguments, sources) as url:
+        remote.url = url
+        yield remote
+
+
+@contextmanager
+def _temporary_hostler(arguments: Namespace, sources: list[str]) -> Iterator[str]:
+    """Runs `hostler serve` on a free port, and yields its URL."""
     command = [sys.executable, "-P", "-m", "hostler", "serve", "--listen", "127.0.0.1:0"]
-    command += [*(["--config", arguments.config] if arguments.config else []), "--", *sources]
+    if arguments.config:
+        command += ["--config", arguments.config]
+    command += ["--", *sources]
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as own,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         try:
-            assert own.stdout is not None
-            if not (listening := re.search(r"http://\S+(?=/v1)", own.stdout.readline())):
-                own.wait()
+            assert process.stdout is not None
+            url = re.search(r"http://\S+(?=/v1)", process.stdout.readline())
+            if url is None:
+                process.wait()
                 log.seek(0)
                 raise CommandError(log.read().strip().removeprefix("hostler: "))
-            remote.url = listening[0]
-            yield remote
+            yield url[0]
         finally:
-            own.terminate()
+            process.terminate()
 
 
 def _is_model_folder(name: str) -> bool:
-    return bool(name) and (os.path.isfile(f"{name}/config.json") or name.startswith(("/", "./", "../")))  # noqa: PTH113
+    if not name:
+        return False
+    has_config = os.path.isfile(f"{name}/config.json")  # noqa: PTH113 - Path.is_file can raise
+    return has_config or name.startswith(("/", "./", "../"))
 
 
-def _answers(remote: Remote) -> bool:
-    with suppress(CommandError):
+def _is_running(remote: Remote) -> bool:
+    try:
         return bool(remote.call("GET", "/health"))
-    return False
+    except CommandError:
+        return False
 
 
-def _variants(remote: Remote, name: str) -> Iterator[Result]:
-    """Each with a pin that reaches it alone."""
+def _blank_results(remote: Remote, name: str) -> Iterator[Result]:
+    """Yields an unmeasured result for each variant that a name covers.
+
+    Its `asked_as` is the model's name with a selector that reaches that variant alone.
+    """
     entry = remote.call("GET", f"/v1/models/{quote(name, safe='')}", timeout=None)
-    model = next(each for each in remote.call("GET", "/hostler/status")["models"] if each["name"] == entry["root"])
-    for variant in (each for each in model["variants"] if each["key"] in entry["variants"]):
-        result = {
-            "model": model["name"],
-            "asked_as": variant["pinned_name"],
-            **{fact: variant[fact] for fact in _FACTS},
-        }
-        unreachable = None if variant["pinned_name"] else "No pin tells it from the others. Make it a model of its own."
-        problem = variant["problem"] or unreachable
-        yield result | ({"problem": f"{variant['source']}: {problem}"} if problem else {})
+    models = remote.call("GET", "/hostler/status")["models"]
+    model = next(model for model in models if model["name"] == entry["root"])
+    for variant in model["variants"]:
+        if variant["key"] not in entry["variants"]:
+            continue
+        result = {"model": model["name"], "asked_as": variant["pinned_name"]}
+        result |= {field: variant[field] for field in _COPIED_FROM_STATUS}
+        problem = variant["problem"]
+        if not problem and not variant["pinned_name"]:
+            problem = "No pin tells it from the others. Make it a model of its own."
+        if problem:
+            result["problem"] = f"{variant['source']}: {problem}"
+        yield result
 
 
 def _measure_all(remote: Remote, results: list[Result], arguments: Namespace) -> None:
-    load, levels = Load(arguments.prompt_tokens, arguments.output_tokens, arguments.rounds), arguments.concurrency
-    todo, errors = [result for result in results if "problem" not in result], Console(stderr=True, markup=False)
+    """Adds the measurements to each result that has no problem, behind a progress bar."""
+    workload = Workload(arguments.prompt_tokens, arguments.output_tokens, arguments.rounds)
+    levels = arguments.concurrency
+    measurable = [result for result in results if "problem" not in result]
+    stderr = Console(stderr=True, markup=False)
     with (
-        Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress,
-        remote.client(900) as http,
+        Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress,
+        remote.client(_TIMEOUT_SECONDS) as http,
     ):
-        task = progress.add_task("Measuring", total=len(todo) * sum(levels) * load.rounds)
-        for result in todo:
-            name, http.headers["x-request-id"] = result["asked_as"], BENCH_ID
+        http.headers["x-request-id"] = BENCH_ID
+        task = progress.add_task("Measuring", total=len(measurable) * sum(levels) * workload.rounds)
+        on_reply = partial(progress.advance, task)
+        for result in measurable:
+            name = result["asked_as"]
             try:
                 if not arguments.url:
                     result["load_seconds"] = _time_load(remote, name)
-                measure(http, name, 1, Load(1, 8, 1), lambda: None)  # the first request pays for compiling kernels
-                result["levels"] = [
-                    measure(http, name, level, load, lambda: progress.advance(task)) for level in levels
-                ]
-                result |= {**vars(load), "measured_at": datetime.now(UTC).isoformat(timespec="seconds")}
+                result["levels"] = _measure_levels(http, name, levels, workload, on_reply)
             except CommandError as error:
                 result["problem"] = str(error)
+            else:
+                result |= asdict(workload)
+                result["measured_at"] = datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _measure_levels(
+    http: httpx.Client, name: str, levels: list[int], workload: Workload, on_reply: Callable[[], None]
+) -> list[dict[str, Any]]:
+    """Measures one variant at each level of concurrency."""
+    # An engine compiles its kernels during its first request, so that request is not counted.
+    measure(http, name, 1, _WARM_UP, on_reply=lambda: None)
+    return [measure(http, name, level, workload, on_reply) for level in levels]
 
 
 def _time_load(remote: Remote, name: str) -> float | None:
+    """Unloads a variant and times loading it again. Returns None for a model that an attached server loads."""
     remote.call("POST", "/hostler/unload", {"model": name}, timeout=None)
     began = time.perf_counter()
     worker = remote.call("POST", "/hostler/load", {"model": name}, timeout=None)["worker"]
-    return time.perf_counter() - began if worker["pid"] else None
+    if not worker["pid"]:
+        return None
+    return time.perf_counter() - began
+
+
+def _store(results: list[Result]) -> None:
+    """Stores the results for routing. A failure is only reported, because the results can still be printed."""
+    try:
+        add_results({result["key"]: result for result in results})
+    except (OSError, ValueError) as error:
+        print(f"The results were not stored in {results_file()}: {error}", file=sys.stderr)
 
 
 def _show(results: list[Result]) -> None:
+    """Prints a table for each result. All the tables' bars share one scale."""
     out = console()
-    best = max((level["total_tokens_per_second"] for result in results for level in result["levels"]), default=0)
+    totals = [level["total_tokens_per_second"] for result in results for level in result["levels"]]
+    best_total = max(totals, default=0)
     block = "█" if out.encoding.startswith("utf") else "#"
     for result in results:
-        facts = [
-            result.get("engine"),
-            result.get("bits_per_weight") and f"{result['bits_per_weight']:.2f} bits a weight",
-            result.get("memory_bytes") and f"{size_words(result['memory_bytes'])} reserved",
-            result.get("load_seconds") and f"loads in {result['load_seconds']:.1f} s",
-        ]
-        out.print(text(f"{result['asked_as']}  {', '.join(filter(None, facts))}".strip()), style="bold")
-        rows = [
-            (
-                level["concurrency"],
-                *(f"{level[f'ttft_{share}_seconds']:.2f} s" for share in ("p50", "p95")),
-                *(_rate(level[f"{kind}_tokens_per_second"]) for kind in ("prefill", "decode", "total")),
-                block * max(round(level["total_tokens_per_second"] / best * _BAR), 1),
-            )
-            for level in result["levels"]
-        ]
-        out.print(table(("AT ONCE", "TTFT P50", "TTFT P95", "PREFILL/S", "DECODE/S", "TOTAL/S", ""), rows))
-        if {level["one_after_another"] for level in result["levels"] if level["concurrency"] > 1} == {True}:
+        out.print(text(_heading(result)), style="bold")
+        rows = [_row(level, best_total, block) for level in result["levels"]]
+        out.print(table(_COLUMNS, rows))
+        concurrent = [level for level in result["levels"] if level["concurrency"] > 1]
+        if concurrent and all(level["one_after_another"] for level in concurrent):
             out.print("Its requests ran one after another.", style="yellow")
         out.print()
 
 
-def _rate(tokens: float | None) -> str | None:
-    return None if tokens is None else f"{tokens:.1f}"
+def _heading(result: Result) -> str:
+    facts = []
+    if result.get("engine"):
+        facts.append(result["engine"])
+    if result.get("bits_per_weight"):
+        facts.append(f"{result['bits_per_weight']:.2f} bits a weight")
+    if result.get("memory_bytes"):
+        facts.append(f"{size_words(result['memory_bytes'])} reserved")
+    if result.get("load_seconds"):
+        facts.append(f"loads in {result['load_seconds']:.1f} s")
+    return f"{result['asked_as']}  {', '.join(facts)}".strip()
+
+
+def _row(level: dict[str, Any], best_total: float, block: str) -> tuple[object, ...]:
+    bar_length = round(level["total_tokens_per_second"] / best_total * _BAR_WIDTH)
+    return (
+        level["concurrency"],
+        f"{level['ttft_p50_seconds']:.2f} s",
+        f"{level['ttft_p95_seconds']:.2f} s",
+        _rate(level["prefill_tokens_per_second"]),
+        _rate(level["decode_tokens_per_second"]),
+        _rate(level["total_tokens_per_second"]),
+        block * max(bar_length, 1),
+    )
+
+
+def _rate(tokens_per_second: float | None) -> str | None:
+    return None if tokens_per_second is None else f"{tokens_per_second:.1f}"

@@ -1,4 +1,4 @@
-"""`hostler caches`"""
+"""`hostler caches`: shows the size of the saved caches, or deletes them."""
 
 from argparse import Namespace
 
@@ -12,12 +12,13 @@ from . import CommandError
 def run(arguments: Namespace) -> None:
     store = Store()
     files = store.files()
-    what = (
-        f"{len(files)} saved conversation(s), {size_words(sum(stat.st_size for _, stat in files))}, in {store.folder}"
-    )
-    if arguments.clear:
-        for file, _ in files:
-            store.remove(file.stem)
-        if any(file.exists() for file, _ in files):
-            raise CommandError(f"Some files in {store.folder} can't be deleted. Check their owner.")
-    print(printable(f"Deleted {what}." if arguments.clear else f"{what}."))
+    total_bytes = sum(stat.st_size for _, stat in files)
+    summary = f"{len(files)} saved conversation(s), {size_words(total_bytes)}, in {store.folder}"
+    if not arguments.clear:
+        print(printable(f"{summary}."))
+        return
+    for file, _ in files:
+        store.remove(file.stem)
+    if any(file.exists() for file, _ in files):
+        raise CommandError(f"Some files in {store.folder} can't be deleted. Check their owner.")
+    print(printable(f"Deleted {summary}."))

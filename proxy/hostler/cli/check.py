@@ -1,55 +1,86 @@
-"""`hostler check`"""
+"""`hostler check`: validates the config, and prints what would be served. It starts nothing and contacts nobody."""
 
 import os
 from argparse import Namespace
+from collections.abc import Iterator
 
 from ..budget import Budget
-from ..config import load_settings
+from ..catalog import Catalog
+from ..config import Settings, load_settings
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import missing_repo
+from ..variants import Variant
 from ..web.listen import check_exposure
 from . import CommandError
 from .tables import console, table, text
 
+_COLUMNS = ("MODEL", "FORMAT", "ENGINE", "CONTEXT", "PARALLEL", "REPLICAS", "SOURCE")
+
 
 def run(arguments: Namespace) -> None:
-    """Starts nothing and contacts nobody."""
     settings = load_settings(arguments.config)
     check_exposure(settings)
     budget = Budget.of(settings.memory)
     catalog = Assembly(settings, budget).catalog()
+
     out = console()
     keys = f"needs one of {len(settings.api_keys)} key(s)" if settings.api_keys else "needs no key"
-    out.print(
-        f"Config: {settings.file or 'none'}\nListens on {settings.listen}, and {keys}. The memory budget is {budget}.\n"
+    out.print(f"Config: {settings.file or 'none'}")
+    out.print(f"Listens on {settings.listen}, and {keys}. The memory budget is {budget}.\n")
+    rows = [_row(model.name, variant) for model in catalog.models.values() for variant in model.variants]
+    if rows:
+        out.print(table(_COLUMNS, rows))
+    else:
+        out.print("No models are configured, and none were found on the disk.")
+    for line in (*_other_names(settings, catalog), *_warnings(settings, catalog)):
+        out.print(text(line))
+
+    errors = list(_errors(settings, catalog))
+    if errors:
+        raise CommandError("\n".join(errors))
+
+
+def _row(model_name: str, variant: Variant) -> tuple[object, ...]:
+    source = variant.origin
+    if missing_repo(variant):
+        source += " (will be downloaded)"
+    return (
+        model_name,
+        ":".join(variant.pins),
+        variant.adapter.name if variant.adapter else None,
+        variant.context,
+        variant.parallel,
+        None if variant.server else variant.settings.replicas,
+        source,
     )
-    rows = [
-        (
-            model.name,
-            ":".join(variant.pins),
-            variant.adapter.name if variant.adapter else None,
-            variant.context,
-            variant.parallel,
-            None if variant.server else variant.settings.replicas,
-            f"{variant.origin} (will be downloaded)" if missing_repo(variant) else variant.origin,
-        )
-        for model in catalog.models.values()
-        for variant in model.variants
-    ]
-    columns = ("MODEL", "FORMAT", "ENGINE", "CONTEXT", "PARALLEL", "REPLICAS", "SOURCE")
-    out.print(table(columns, rows) if rows else "No models are configured, and none were found on the disk.")
+
+
+def _other_names(settings: Settings, catalog: Catalog) -> Iterator[str]:
+    """Yields a line for what is served but is not in the table: aliases, and the models of attached servers."""
     for model in catalog.models.values():
         if model.aliases:
-            out.print(text(f"{model.name} also answers to {', '.join(model.aliases)}."))
+            yield f"{model.name} also answers to {', '.join(model.aliases)}."
     for name, server in settings.servers.items():
-        out.print(text(f"The models of the server {name} ({server.url}) are served while it is up."))
+        yield f"The models of the server {name} ({server.url}) are served while it is up."
+
+
+def _warnings(settings: Settings, catalog: Catalog) -> Iterator[str]:
+    """Yields the problems of discovery, which do not fail the check."""
     for folder in settings.discover or ():
-        if not os.path.exists(folder):  # noqa: PTH110 - Path's can raise
-            out.print(text(f"Warning: {folder} is missing. Mount it, or remove it from `discover`."))
-    found = (each for each in catalog.variants if each.problem and not (each.settings.place or each.server))
-    for variant in found:
-        out.print(text(f"Warning: {variant.label} can't be served: {variant.problem}"))
-    configured = (each for name in settings.models for each in catalog.models[name].variants)
-    broken = [each for each in configured if each.problem and not (each.server or missing_repo(each))]
-    if broken:
-        raise CommandError("\n".join(f"{variant.settings.place}: {variant.problem}" for variant in broken))
+        if not os.path.exists(folder):  # noqa: PTH110 - Path.exists can raise
+            yield f"Warning: {folder} is missing. Mount it, or remove it from `discover`."
+    for variant in catalog.variants:
+        discovered = not variant.settings.place and not variant.server
+        if discovered and variant.problem:
+            yield f"Warning: {variant.label} can't be served: {variant.problem}"
+
+
+def _errors(settings: Settings, catalog: Catalog) -> Iterator[str]:
+    """Yields the problems of the models that the config names, which fail the check.
+
+    A server that has not been contacted is no error, and neither is a repo that is still to be downloaded.
+    """
+    for name in settings.models:
+        for variant in catalog.models[name].variants:
+            if variant.problem and not variant.server and not missing_repo(variant):
+                yield f"{variant.settings.place}: {variant.problem}"

@@ -1,19 +1,19 @@
-"""`hostler doctor`"""
+"""`hostler doctor`: checks the config, the engines, the port, the models, the servers, the memory and the service."""
 
 import asyncio
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from hostler_backends.engines import ENGINES
 
 from ..budget import Budget
-from ..config import ConfigError, Settings, config_file, load_settings
+from ..config import ConfigError, ServerSettings, Settings, config_file, load_settings
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import missing_repo
+from ..service.manager import Manager
 from ..service.managers import MANAGERS, NATIVE
 from ..upstream.listing import Listing, fetch_listing
 from ..web.listen import check_exposure, listen
@@ -21,106 +21,151 @@ from . import CommandError
 from .remote import Remote
 from .tables import console, short_path, table
 
-OK, WARN, FAIL = "ok", "warning", "PROBLEM"
+OK = "ok"
+WARN = "warning"
+FAIL = "PROBLEM"
+
+_SERVER_TIMEOUT_SECONDS = 5
 
 
 class Finding(NamedTuple):
+    """One row of the report. Unless its level is OK, its message also gives the fix."""
+
     level: str
     topic: str
-    words: str  # with the fix, unless all is well
+    message: str
 
 
 def run(arguments: Namespace) -> int:
-    try:
-        settings = load_settings(arguments.config)
-        check_exposure(settings)
-        findings = [
-            Finding(
-                OK, "config", short_path(settings.file) if settings.file else f"none at {short_path(config_file(None))}"
-            )
-        ]
-    except ConfigError as error:
-        settings, findings = Settings(), [Finding(FAIL, "config", f"{error} The checks below use the defaults.")]
+    """Prints every finding, and returns 1 if any is a failure."""
+    settings, config_finding = _load_config(arguments.config)
     budget = Budget.of(settings.memory)
-    findings += [*_engines(settings, budget), _port(settings), *_models(settings, budget)]
-    findings += [*asyncio.run(_servers(settings)), _budget(budget), *_service()]
+    findings = [
+        config_finding,
+        *_check_engines(settings, budget),
+        _check_port(settings),
+        *_check_folders(settings),
+        *_check_models(settings, budget),
+        *asyncio.run(_check_servers(settings)),
+        _check_budget(budget),
+        *_check_services(),
+    ]
     console().print(table(("", "CHECK", "FINDING"), findings))
-    return int(any(finding.level == FAIL for finding in findings))
+    failed = any(finding.level == FAIL for finding in findings)
+    return 1 if failed else 0
 
 
-def _engines(settings: Settings, budget: Budget) -> Iterator[Finding]:
+def _load_config(file: Path | None) -> tuple[Settings, Finding]:
+    """Loads the config. If it is broken, the defaults are returned so that the other checks can still run."""
+    try:
+        settings = load_settings(file)
+        check_exposure(settings)
+    except ConfigError as error:
+        return Settings(), Finding(FAIL, "config", f"{error} The checks below use the defaults.")
+    if settings.file:
+        return settings, Finding(OK, "config", short_path(settings.file))
+    return settings, Finding(OK, "config", f"none at {short_path(config_file(None))}")
+
+
+def _check_engines(settings: Settings, budget: Budget) -> Iterator[Finding]:
+    """Reports on each engine. A missing one is a failure only if Hostler has nothing else to serve with."""
     installed = [engine for engine in ENGINES.values() if engine.installed(os.environ)]
+    level_if_missing = WARN if installed or settings.servers or settings.models else FAIL
     for engine in ENGINES.values():
         if engine in installed:
-            words, advice = engine.examine(os.environ, budget.machine.gpu)
-            yield Finding(WARN if advice else OK, engine.name, f"{words}. {advice}" if advice else words)
+            description, advice = engine.examine(os.environ, budget.machine.gpu)
+            if advice:
+                yield Finding(WARN, engine.name, f"{description}. {advice}")
+            else:
+                yield Finding(OK, engine.name, description)
         elif any(other.format is engine.format for other in installed):
             yield Finding(OK, engine.name, "not installed, and not needed")
         else:
-            level = WARN if installed or settings.servers or settings.models else FAIL
-            yield Finding(
-                level, engine.name, f"not installed. For {engine.format.upper()} models, run: {engine.install_line()}"
-            )
+            message = f"not installed. For {engine.format.upper()} models, run: {engine.install_line()}"
+            yield Finding(level_if_missing, engine.name, message)
 
 
-def _port(settings: Settings) -> Finding:
+def _check_port(settings: Settings) -> Finding:
+    """Checks that the port is free, or that the program that has it is a Hostler."""
     try:
-        for each in listen(settings.listen):
-            each.close()
+        for listener in listen(settings.listen):
+            listener.close()
     except ConfigError as error:
-        with suppress(CommandError):
-            if Remote(Namespace(url=str(settings.listen.for_clients))).call("GET", "/health") == {"status": "ok"}:
-                return Finding(OK, "port", f"a Hostler answers at {settings.listen}")
+        if _hostler_answers(settings):
+            return Finding(OK, "port", f"a Hostler answers at {settings.listen}")
         return Finding(FAIL, "port", str(error))
     return Finding(OK, "port", f"{settings.listen} is free")
 
 
-def _models(settings: Settings, budget: Budget) -> Iterator[Finding]:
+def _hostler_answers(settings: Settings) -> bool:
+    remote = Remote(Namespace(url=str(settings.listen.for_clients)))
+    try:
+        health = remote.call("GET", "/health")
+    except CommandError:
+        return False
+    return bool(health == {"status": "ok"})
+
+
+def _check_folders(settings: Settings) -> Iterator[Finding]:
     for folder in settings.discover or ():
-        if not (os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK)):  # noqa: PTH112 - Path's can raise
-            yield Finding(
-                FAIL, "folders", f"{folder} is missing or can't be read. Mount it, or remove it from `discover`."
-            )
+        is_folder = os.path.isdir(folder)  # noqa: PTH112 - Path.is_dir can raise
+        if not is_folder or not os.access(folder, os.R_OK | os.X_OK):
+            message = f"{folder} is missing or can't be read. Mount it, or remove it from `discover`."
+            yield Finding(FAIL, "folders", message)
+
+
+def _check_models(settings: Settings, budget: Budget) -> Iterator[Finding]:
+    """Reports what can't be served: as a failure if the config names it, and as a warning if it was discovered."""
     catalog = Assembly(settings, budget).catalog()
-    usable = sum(bool(model.usable) for model in catalog.models.values())
+    usable = [model for model in catalog.models.values() if model.usable]
     if usable or settings.servers:
-        yield Finding(OK, "models", f"{usable} can be served from this machine")
+        yield Finding(OK, "models", f"{len(usable)} can be served from this machine")
     else:
         yield Finding(WARN, "models", "none can be served. Get one with `hostler pull REPO`.")
     for variant in catalog.variants:
-        if variant.problem and not (variant.server or missing_repo(variant)):
-            yield Finding(FAIL if variant.settings.place else WARN, "models", f"{variant.model}: {variant.problem}")
+        if variant.problem and not variant.server and not missing_repo(variant):
+            level = FAIL if variant.settings.place else WARN
+            yield Finding(level, "models", f"{variant.model}: {variant.problem}")
     if catalog.skipped:
         yield Finding(WARN, "folders", f"{len(catalog.skipped)} file(s) were skipped. `hostler models` says why.")
 
 
-async def _servers(settings: Settings) -> list[Finding]:
-    """One that is down is no problem: it joins when it comes up."""
-    fetches = (fetch_listing(each.url, each.api_key, Listing(each.url), 5) for each in settings.servers.values())
-    return [
-        Finding(WARN, "servers", f"{name} {listing.problem}. It joins when it answers at {listing.base_url}.")
-        if listing.problem
-        else Finding(OK, "servers", f"{name} lists {len(listing.models)} model(s)")
-        for name, listing in zip(settings.servers, await asyncio.gather(*fetches), strict=True)
-    ]
+async def _check_servers(settings: Settings) -> list[Finding]:
+    checks = [_check_server(name, server) for name, server in settings.servers.items()]
+    return await asyncio.gather(*checks)
 
 
-def _budget(budget: Budget) -> Finding:
+async def _check_server(name: str, server: ServerSettings) -> Finding:
+    """Asks an attached server for its models. One that is down is only a warning, because it joins when it is up."""
+    listing = await fetch_listing(server.url, server.api_key, Listing(server.url), _SERVER_TIMEOUT_SECONDS)
+    if listing.problem:
+        return Finding(WARN, "servers", f"{name} {listing.problem}. It joins when it answers at {listing.base_url}.")
+    return Finding(OK, "servers", f"{name} lists {len(listing.models)} model(s)")
+
+
+def _check_budget(budget: Budget) -> Finding:
     if budget.bytes > budget.machine.memory_bytes:
-        return Finding(
-            WARN, "memory", f"{budget} is more than this machine has. Lower `memory`, unless models may spill or swap."
-        )
+        message = f"{budget} is more than this machine has. Lower `memory`, unless models may spill or swap."
+        return Finding(WARN, "memory", message)
     return Finding(OK, "memory", str(budget))
 
 
-def _service() -> Iterator[Finding]:
-    managers = [manager for system in (False, True) if (manager := MANAGERS[NATIVE](system, Path.home())).file.exists()]
-    if not managers:
-        yield Finding(OK, "service", "not installed. `hostler service install` starts Hostler at each login")
-    for manager in managers:
-        try:
-            running, words = manager.state()
-        except ConfigError as error:
-            running, words = False, str(error)
-        fix = f"See {manager.log}, and then run `hostler service restart{' --system' * manager.system}`."
-        yield Finding(OK, "service", words) if running else Finding(FAIL, "service", f"{words}. {fix}")
+def _check_services() -> list[Finding]:
+    """Reports on the user's service and the system-wide one, whichever are installed."""
+    managers = [MANAGERS[NATIVE](system=system, home=Path.home()) for system in (False, True)]
+    installed = [manager for manager in managers if manager.file.exists()]
+    if not installed:
+        return [Finding(OK, "service", "not installed. `hostler service install` starts Hostler at each login")]
+    return [_check_service(manager) for manager in installed]
+
+
+def _check_service(manager: Manager) -> Finding:
+    try:
+        running, description = manager.state()
+    except ConfigError as error:
+        running = False
+        description = str(error)
+    if running:
+        return Finding(OK, "service", description)
+    restart = "hostler service restart --system" if manager.system else "hostler service restart"
+    return Finding(FAIL, "service", f"{description}. See {manager.log}, and then run `{restart}`.")

@@ -1,4 +1,4 @@
-"""`hostler inspect`"""
+"""`hostler inspect`: explains a model's quantisation, and estimates the memory that it needs."""
 
 import json
 from argparse import Namespace
@@ -21,6 +21,9 @@ from ..variants import Variant, from_file, on_engine
 from . import CommandError
 from .tables import console, table, text
 
+Report = dict[str, Any]
+"""What `--json` prints. The tables are made from it too."""
+
 _CONTEXTS = (2048, 8192, 32_768, 65_536, 131_072)
 _KV_BITS = (16, 8, 4)
 
@@ -28,7 +31,7 @@ _KV_BITS = (16, 8, 4)
 def run(arguments: Namespace) -> None:
     settings = load_settings(arguments.config)
     budget = Budget.of(settings.memory)
-    variant = _variant(arguments.source, settings, budget)
+    variant = _find_variant(arguments.source, settings, budget)
     assert variant.info is not None
     report = _report(variant.info, variant, budget, arguments.context, arguments.kv_bits)
     if arguments.json:
@@ -37,41 +40,52 @@ def run(arguments: Namespace) -> None:
         _show(report, budget)
 
 
-def _variant(name: str, settings: Settings, budget: Budget) -> Variant:
-    """From a source, or else from a model's name. An engine that is not installed can still be estimated."""
+def _find_variant(name: str, settings: Settings, budget: Budget) -> Variant:
+    """Makes a variant from a source on the disk. If there is no such source, `name` is looked up in the catalog."""
     source = parse_source(name, Path.cwd())
     path = source.downloaded() if isinstance(source, Repo) else source
-    named = () if path and path.exists() else Assembly(settings, budget).catalog().named(name)
-    if variant := next((each for each in named if each.info), None):
-        return variant
+    if path is None or not path.exists():
+        for variant in Assembly(settings, budget).catalog().named(name):
+            if variant.info:
+                return variant
     if path is None:
         raise CommandError(f"{source} is not on this disk. Get it with: hostler pull {source}")
+
     info = describe(path)
-    variant = from_file(source_name(source), inherit(settings.defaults, source=source), info, budget.machine.gpu)
-    if variant.adapter is None and (engines := able_engines(info.format, info.task)):
-        variant = on_engine(variant, engines[0], info, budget.machine.gpu)
+    gpu = budget.machine.gpu
+    variant = from_file(source_name(source), inherit(settings.defaults, source=source), info, gpu)
+    if variant.adapter is None:
+        # An engine's memory can be estimated even when the engine is not installed.
+        engines = able_engines(info.format, info.task)
+        if engines:
+            variant = on_engine(variant, engines[0], info, gpu)
     return budget.fit([variant])[variant]
 
 
-def _report(
-    info: ModelInfo, variant: Variant, budget: Budget, context: int | None, kv_bits: int | None
-) -> dict[str, Any]:
+def _report(info: ModelInfo, variant: Variant, budget: Budget, context: int | None, kv_bits: int | None) -> Report:
+    """Gathers the model's facts, and estimates its memory at the chosen settings and at the usual others."""
     engine = variant.adapter if isinstance(variant.adapter, Engine) else None
     context = context or variant.context or info.context_length or _CONTEXTS[0]
     kv_bits = kv_bits or variant.settings.kv_bits or 16
 
-    def need(tokens: int, bits: int) -> dict[str, Any]:
-        memory = replace(engine, context=tokens, kv_bits=bits).footprint.of(1) if engine else None
+    def estimate(tokens: int, bits: int) -> dict[str, Any]:
+        memory = None
+        fits = None
+        if engine:
+            memory = replace(engine, context=tokens, kv_bits=bits).footprint.of(1)
+            fits = memory <= budget.bytes
         return {
             "context": tokens,
             "kv_bits": bits,
             "kv_cache_bytes": kv_cache_bytes(info.shape, tokens, bits),
             "memory_bytes": memory,
-            "fits": None if memory is None else memory <= budget.bytes,
+            "fits": fits,
         }
 
     limit = info.context_length or _CONTEXTS[-1]
-    contexts = sorted({context, limit, *(tokens for tokens in _CONTEXTS if tokens < limit)})
+    below_limit = [tokens for tokens in _CONTEXTS if tokens < limit]
+    contexts = sorted({context, limit, *below_limit})
+    largest_first = sorted(info.tensors, key=lambda kind: info.tensors[kind].bytes, reverse=True)
     return {
         "path": str(info.path),
         "format": info.format,
@@ -84,45 +98,64 @@ def _report(
         "parameters": info.parameters,
         "bits_per_weight": round(info.bits_per_weight, 4),
         "weights_bytes": info.weights_bytes,
-        "tensor_types": {kind: vars(share) for kind, share in sorted(info.tensors.items(), key=lambda e: -e[1].bytes)},
-        "engine": engine and engine.name,
-        "parallel": engine and engine.at_once,
-        **need(context, kv_bits),
+        "tensor_types": {kind: vars(info.tensors[kind]) for kind in largest_first},
+        "engine": engine.name if engine else None,
+        "parallel": engine.at_once if engine else None,
+        **estimate(context, kv_bits),
         "budget_bytes": budget.bytes,
-        "estimates": [need(tokens, bits) for tokens in contexts for bits in _KV_BITS],
+        "estimates": [estimate(tokens, bits) for tokens in contexts for bits in _KV_BITS],
     }
 
 
-def _show(report: dict[str, Any], budget: Budget) -> None:
+def _show(report: Report, budget: Budget) -> None:
     out = console()
-    limit = f"{report['context_length']:,} tokens" if report["context_length"] else "not stated"
-    facts = {
-        "Model": f"{report['architecture']}, {report['task']}{', sees images' if report['vision'] else ''}",
-        "Parameters": f"{report['parameters']:,}",
-        "Context limit": limit,
-        "Quantisation": f"{report['quantization']} ({report['quantization_meaning']})",
-        "Weights": f"{size_words(report['weights_bytes'])}, {report['bits_per_weight']:.2f} bits per weight",
-    }
     out.print(text(report["path"]))
-    out.print(table(("Format", report["format"].upper()), facts.items()), "")
-    shares = (
-        (
-            kind,
-            f"{share['parameters'] / report['parameters']:.1%}",
-            size_words(share["bytes"]),
-            f"{share['bytes'] * 8 / share['parameters']:.2f}" if share["parameters"] else None,
-        )
-        for kind, share in report["tensor_types"].items()
-    )
-    out.print(table(("TENSOR TYPE", "PARAMETERS", "SIZE", "BITS"), shares), "")
+    out.print(table(("Format", report["format"].upper()), _fact_rows(report)), "")
+    out.print(table(("TENSOR TYPE", "PARAMETERS", "SIZE", "BITS"), _tensor_rows(report)), "")
     if not report["engine"]:
         out.print("No engine runs this kind of model in this format.")
         return
-    rows: dict[int, list[str]] = {}
-    for each in report["estimates"]:
-        tokens, over = each["context"], "" if each["fits"] else " !"
-        row = rows.setdefault(tokens, [f"{tokens:,}{' *' if tokens == report['context'] else ''}"])
-        row.append(f"{size_words(each['memory_bytes'])} (KV {size_words(each['kv_cache_bytes'])}){over}")
+    kv_columns = [f"{bits}-BIT KV" for bits in _KV_BITS]
     out.print(f"Memory of one {report['engine']} worker, and of one request's KV cache:")
-    out.print(table(("CONTEXT", *(f"{bits}-BIT KV" for bits in _KV_BITS)), rows.values()), "")
+    out.print(table(("CONTEXT", *kv_columns), _memory_rows(report)), "")
     out.print(f"* the chosen context. ! over the memory budget of {budget}.")
+
+
+def _fact_rows(report: Report) -> list[tuple[str, str]]:
+    kind = f"{report['architecture']}, {report['task']}"
+    if report["vision"]:
+        kind += ", sees images"
+    limit = f"{report['context_length']:,} tokens" if report["context_length"] else "not stated"
+    return [
+        ("Model", kind),
+        ("Parameters", f"{report['parameters']:,}"),
+        ("Context limit", limit),
+        ("Quantisation", f"{report['quantization']} ({report['quantization_meaning']})"),
+        ("Weights", f"{size_words(report['weights_bytes'])}, {report['bits_per_weight']:.2f} bits per weight"),
+    ]
+
+
+def _tensor_rows(report: Report) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = []
+    for kind, tensors in report["tensor_types"].items():
+        share = tensors["parameters"] / report["parameters"]
+        bits = None
+        if tensors["parameters"]:
+            bits = f"{tensors['bytes'] * 8 / tensors['parameters']:.2f}"
+        rows.append((kind, f"{share:.1%}", size_words(tensors["bytes"]), bits))
+    return rows
+
+
+def _memory_rows(report: Report) -> list[list[str]]:
+    """Makes a row for each context, with a cell for each width of the KV cache."""
+    rows: dict[int, list[str]] = {}
+    for estimate in report["estimates"]:
+        context = estimate["context"]
+        if context not in rows:
+            chosen_mark = " *" if context == report["context"] else ""
+            rows[context] = [f"{context:,}{chosen_mark}"]
+        cell = f"{size_words(estimate['memory_bytes'])} (KV {size_words(estimate['kv_cache_bytes'])})"
+        if not estimate["fits"]:
+            cell += " !"
+        rows[context].append(cell)
+    return list(rows.values())

@@ -1,4 +1,4 @@
-"""`hostler load`"""
+"""`hostler load`: asks the running Hostler to start a model's worker."""
 
 from argparse import Namespace
 
@@ -7,6 +7,9 @@ from .remote import Remote
 
 
 def run(arguments: Namespace) -> None:
-    worker = Remote(arguments).call("POST", "/hostler/load", {"model": arguments.model}, timeout=None)["worker"]
-    elsewhere = "is on an attached server, which loads it by itself"
-    print(printable(f"{worker['id']} {'is ready' if worker['pid'] else elsewhere}."))
+    answer = Remote(arguments).call("POST", "/hostler/load", {"model": arguments.model}, timeout=None)
+    worker = answer["worker"]
+    if worker["pid"]:
+        print(printable(f"{worker['id']} is ready."))
+    else:
+        print(printable(f"{worker['id']} is on an attached server, which loads it by itself."))

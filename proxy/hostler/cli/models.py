@@ -1,4 +1,4 @@
-"""`hostler models`"""
+"""`hostler models`: lists what can be served. It reads the config and the disk, so it needs no running Hostler."""
 
 import json
 from argparse import Namespace
@@ -6,46 +6,68 @@ from argparse import Namespace
 from hostler_backends.models.memory import size_words
 
 from ..budget import Budget
+from ..catalog import Catalog
 from ..config import load_settings
 from ..inventory.assembly import Assembly
 from ..status import model_status
 from ..variants import Variant
 from .tables import console, short_path, table, text
 
+_COLUMNS = ("MODEL", "FORMAT", "KIND", "WEIGHTS", "CONTEXT", "MEMORY", "FITS", "SOURCE")
+
 
 def run(arguments: Namespace) -> None:
-    """Reads the config and the disk, so it needs no running Hostler."""
     settings = load_settings(arguments.config)
     budget = Budget.of(settings.memory)
     catalog = Assembly(settings, budget).catalog()
     if arguments.json:
-        models = [model_status(model) for model in catalog.models.values()]
-        skipped = [{"path": str(each.path), "reason": each.reason} for each in catalog.skipped]
-        print(json.dumps({"budget_bytes": budget.bytes, "models": models, "skipped": skipped}, indent=2))
-        return
+        _print_json(catalog, budget)
+    else:
+        _show(catalog, budget)
+
+
+def _print_json(catalog: Catalog, budget: Budget) -> None:
+    models = [model_status(model) for model in catalog.models.values()]
+    skipped = [{"path": str(file.path), "reason": file.reason} for file in catalog.skipped]
+    print(json.dumps({"budget_bytes": budget.bytes, "models": models, "skipped": skipped}, indent=2))
+
+
+def _show(catalog: Catalog, budget: Budget) -> None:
     out = console()
-    columns = ("MODEL", "FORMAT", "KIND", "WEIGHTS", "CONTEXT", "MEMORY", "FITS", "SOURCE")
-    none = "No models were found. Get one with `hostler pull REPO`, or list their folder under `discover`."
-    out.print(table(columns, map(_row, catalog.variants)) if catalog.models else none)
+    if catalog.models:
+        out.print(table(_COLUMNS, [_row(variant) for variant in catalog.variants]))
+    else:
+        out.print("No models were found. Get one with `hostler pull REPO`, or list their folder under `discover`.")
     out.print(f"\nThe memory budget is {budget}.")
     for variant in catalog.variants:
         if variant.problem and not variant.server:
             out.print(text(f"{variant.model}: {variant.problem}"))
     if catalog.skipped:
         out.print("\nSkipped:")
-    for each in catalog.skipped:
-        out.print(text(f"  {short_path(each.path)} {each.reason}"))
+    for file in catalog.skipped:
+        out.print(text(f"  {short_path(file.path)} {file.reason}"))
 
 
 def _row(variant: Variant) -> tuple[object, ...]:
-    info, memory = variant.info, variant.footprint.of(1)
+    """Makes a variant's row. What is unknown is None, which the table shows as a dash."""
+    kind = None
+    weights = None
+    if variant.info:
+        kind = f"{variant.info.task}, images" if variant.info.vision else f"{variant.info.task}"
+        weights = size_words(variant.info.weights_bytes)
+    memory = None
+    fits = None
+    memory_bytes = variant.footprint.of(1)
+    if memory_bytes:
+        memory = size_words(memory_bytes)
+        fits = "no" if variant.too_large else "yes"
     return (
         variant.model,
         ":".join(variant.pins),
-        info and f"{info.task}{', images' if info.vision else ''}",
-        info and size_words(info.weights_bytes),
+        kind,
+        weights,
         variant.context,
-        size_words(memory) if memory else None,
-        ("no" if variant.too_large else "yes") if memory else None,
+        memory,
+        fits,
         short_path(variant.origin),
     )

@@ -1,14 +1,16 @@
-"""`hostler pull`"""
+"""`hostler pull`: downloads a model from Hugging Face, and says how to ask for it."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from hostler_backends.models import describe
 from hostler_backends.models.hub import download
 from hostler_backends.models.source import Repo, parse_repo
 
 from ..budget import Budget
-from ..config import load_settings
+from ..config import Settings, load_settings
 from ..inventory.assembly import Assembly
+from ..variants import Variant
 from . import CommandError
 
 
@@ -19,11 +21,20 @@ def run(arguments: Namespace) -> None:
         raise CommandError(f"{arguments.repo!r} is not a repo. Write it like org/name, or org/name:Q4_K_M.")
     info = describe(download(repo, unusable={}))
     print(f"{Repo(repo.id)} ({info.quantization}) is at {info.path}")
-    variants = Assembly(settings, Budget.of(settings.memory)).catalog().variants
-    served = next((each for each in variants if each.info and each.info.path.resolve() == info.path.resolve()), None)
-    if served is None:
+
+    variant = _variant_at(info.path, settings)
+    if variant is None:
         print(f"Serve it with: hostler serve {repo}")
-    elif served.problem:
-        print(f"Its name is {served.model}, but it can't be served now. {served.problem}")
+    elif variant.problem:
+        print(f"Its name is {variant.model}, but it can't be served now. {variant.problem}")
     else:
-        print(f"Ask for it as {served.model}, or {served.model}:{served.pins[-1]} for exactly this build.")
+        print(f"Ask for it as {variant.model}, or {variant.model}:{variant.pins[-1]} for exactly this build.")
+
+
+def _variant_at(path: Path, settings: Settings) -> Variant | None:
+    """Finds the catalog's variant whose weights are at `path`."""
+    catalog = Assembly(settings, Budget.of(settings.memory)).catalog()
+    for variant in catalog.variants:
+        if variant.info and variant.info.path.resolve() == path.resolve():
+            return variant
+    return None

@@ -1,4 +1,4 @@
-"""`hostler serve`"""
+"""`hostler serve`: runs the proxy."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ import uvloop
 from hostler_backends.engines.adapter import Ability
 
 from ..budget import Budget
-from ..catalog import Catalog
+from ..catalog import Catalog, Model
 from ..config import Settings, config_file, load_settings, with_sources
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import download, missing_repos
@@ -27,6 +27,10 @@ from ..web.reload import Reloader
 from ..web.server import serve
 from . import CommandError
 
+_OPEN_FILES = 8192
+_MAX_NAMES_SHOWN = 8
+
+# The route and the body of an example request for each ability, in order of preference.
 _EXAMPLES: dict[Ability, tuple[str, dict[str, object]]] = {
     Ability.GENERATE: ("chat/completions", {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 24}),
     Ability.EMBED: ("embeddings", {"input": "Hello"}),
@@ -35,76 +39,115 @@ _EXAMPLES: dict[Ability, tuple[str, dict[str, object]]] = {
 
 
 def run(arguments: Namespace) -> None:
-    signal.signal(signal.SIGHUP, lambda *ignored: None)  # until there is something to reload
+    """Opens the port, prepares the sources on the command line, and serves until it is told to stop."""
+    # SIGHUP asks for a reload. Until the server handles it, it must not end the process.
+    signal.signal(signal.SIGHUP, lambda number, frame: None)
     host = Host(arguments.log_file)
     reloader = Reloader(config_file(arguments.config))
-    settings = _load(arguments)
+    settings = _load_settings(arguments)
     check_exposure(settings)
+
     sockets = listen(settings.listen)
-    wanted, bound = settings.listen, replace(settings.listen, port=sockets[0].getsockname()[1])
+    configured_address = settings.listen
+    bound_address = replace(configured_address, port=sockets[0].getsockname()[1])  # These differ for port 0.
     set_up_logging()
-    _allow_many_connections()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server runs, so that a download is stopped
+    _raise_open_file_limit()
+
+    # Until the server handles SIGTERM, it raises KeyboardInterrupt, so that a download is stopped too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     budget = Budget.of(settings.memory)
-    _prepare(Assembly(with_sources(replace(settings, models={}, discover=None), arguments.sources), budget))
+    _prepare_sources(arguments.sources, settings, budget)
 
     def as_served(loaded: Settings) -> Settings:
-        """A reload is checked against the address that is really in use."""
-        served = with_sources(replace(loaded, listen=bound), arguments.sources)
+        """Adds the command line's sources and the bound address to freshly loaded settings.
+
+        A reload can't change the address, so the settings are checked against the one that is really in use.
+        """
+        served = with_sources(replace(loaded, listen=bound_address), arguments.sources)
         check_exposure(served)
-        if loaded.listen != wanted:
+        if loaded.listen != configured_address:
             logging.getLogger("hostler").warning("%s: takes effect only after a restart.", loaded.listen_place)
         return served
 
     settings = as_served(settings)
-    reloader.load = lambda: as_served(_load(arguments))
-    print(f"Hostler is listening on {_url(settings)}\nMemory budget: {budget}", flush=True)
+    reloader.load = lambda: as_served(_load_settings(arguments))
+    print(f"Hostler is listening on {_api_url(settings)}\nMemory budget: {budget}", flush=True)
     uvloop.run(serve(settings, budget, sockets, reloader, host, partial(_greet, settings)))
 
 
-def _load(arguments: Namespace) -> Settings:
+def _load_settings(arguments: Namespace) -> Settings:
+    """Loads the config, and lets `--listen` override its address."""
     settings = load_settings(arguments.config)
-    return replace(settings, listen=arguments.listen, listen_place="--listen") if arguments.listen else settings
+    if arguments.listen:
+        return replace(settings, listen=arguments.listen, listen_place="--listen")
+    return settings
 
 
-def _allow_many_connections() -> None:
+def _raise_open_file_limit() -> None:
+    """Makes room for many connections. macOS starts a process with a limit of 256 files, and a stream takes two."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS starts with 256, and a stream takes two
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 8192)), hard))
+    wanted = _OPEN_FILES
+    if hard >= 0:  # A negative limit means that there is none.
+        wanted = min(wanted, hard)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _prepare(sources: Assembly) -> None:
-    """What was asked for on the command line must work, where a config's other models may be served without it."""
-    for repo in missing_repos(sources.catalog()):
+def _prepare_sources(sources: list[str], settings: Settings, budget: Budget) -> None:
+    """Downloads the sources on the command line, and fails if any of them can't be served.
+
+    A broken model in the config is treated more gently: the other models are served without it.
+    """
+    without_models = replace(settings, models={}, discover=None)
+    assembly = Assembly(with_sources(without_models, sources), budget)
+    for repo in missing_repos(assembly.catalog()):
         print(f"Downloading {repo}", file=sys.stderr)
-        if failure := uvloop.run(download(repo)):
+        failure = uvloop.run(download(repo))
+        if failure:
             raise CommandError(failure)
-    for variant in sources.catalog().variants:
+    for variant in assembly.catalog().variants:
         if variant.problem:
             raise CommandError(variant.problem)
 
 
-def _url(settings: Settings) -> str:
+def _api_url(settings: Settings) -> str:
     return f"http://{settings.listen.for_clients}/v1"
 
 
 def _greet(settings: Settings, catalog: Catalog) -> None:
-    url = _url(settings)
-    models = sorted((model for model in catalog.models.values() if model.usable), key=lambda model: not model.preloads)
-    more = f" and {len(models) - 8} more" if models[8:] else ""
-    names = ", ".join(printable(model.name) for model in models[:8]) + more
-    print(f"Models: {names or 'none yet. Get one with `hostler pull REPO`; `hostler models` says what was skipped.'}")
+    """Prints the models, the live page's address, and a request to try. Preloaded models come first."""
+    usable = [model for model in catalog.models.values() if model.usable]
+    models = sorted(usable, key=lambda model: not model.preloads)
+    print(f"Models: {_model_names(models)}")
     print(f"Live page: http://{settings.listen.for_clients}/ui")
-    examples = (
-        (route, {"model": model.name, **fields})
-        for ability, (route, fields) in _EXAMPLES.items()
-        for model in models
-        if any(variant.adapter and ability in variant.adapter.abilities for variant in model.usable)
-    )
-    if example := next(examples, None):
-        key = ' -H "Authorization: Bearer $HOSTLER_API_KEY"' if settings.api_keys else ""
-        body = shlex.quote(json.dumps(example[1]))
-        print(
-            f"Try it:\n  curl {shlex.quote(f'{url}/{example[0]}')} -H 'Content-Type: application/json'{key} -d {body}"
-        )
+    example = _example_request(models)
+    if example:
+        route, body = example
+        print(f"Try it:\n  {_curl_command(settings, route, body)}")
     sys.stdout.flush()
+
+
+def _model_names(models: list[Model]) -> str:
+    if not models:
+        return "none yet. Get one with `hostler pull REPO`; `hostler models` says what was skipped."
+    names = ", ".join(printable(model.name) for model in models[:_MAX_NAMES_SHOWN])
+    if len(models) > _MAX_NAMES_SHOWN:
+        names += f" and {len(models) - _MAX_NAMES_SHOWN} more"
+    return names
+
+
+def _example_request(models: list[Model]) -> tuple[str, dict[str, object]] | None:
+    """Returns the route and the body of the first example that one of the models can answer."""
+    for ability, (route, fields) in _EXAMPLES.items():
+        for model in models:
+            if any(variant.adapter and ability in variant.adapter.abilities for variant in model.usable):
+                return route, {"model": model.name, **fields}
+    return None
+
+
+def _curl_command(settings: Settings, route: str, body: dict[str, object]) -> str:
+    words = ["curl", shlex.quote(f"{_api_url(settings)}/{route}"), "-H 'Content-Type: application/json'"]
+    if settings.api_keys:
+        words.append('-H "Authorization: Bearer $HOSTLER_API_KEY"')
+    words += ["-d", shlex.quote(json.dumps(body))]
+    return " ".join(words)

@@ -1,4 +1,4 @@
-"""`hostler service`"""
+"""`hostler service`: installs, removes, restarts or reports on Hostler's launchd or systemd service."""
 
 import os
 import pwd
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..config import ConfigError, config_file, load_settings, usual_config
+from ..config import ConfigError, Settings, config_file, load_settings, usual_config
 from ..config.variables import variables_file, write_variables
 from ..service.launch import Launch, plain_variables, private_variables
 from ..service.manager import Manager
@@ -17,87 +17,150 @@ from ..web.listen import check_exposure
 from . import CommandError
 
 NOT_RUNNING = 3  # the exit status that init scripts and systemctl use
-_TO_SAVE_AND_STOP = 15  # seconds
+_EXIT_STATUS_IF_NOT_INSTALLED = {"status": NOT_RUNNING, "uninstall": 0, "restart": 1}
+
+_MAX_DRAIN_SECONDS = 86400
+_SAVE_AND_STOP_SECONDS = 15  # the time that Hostler gets after draining, to save caches and stop its workers
 
 
 def run(arguments: Namespace) -> int:
-    # Under sudo, a system-wide service is still for the user who has the models.
-    user = pwd.getpwnam(os.environ["SUDO_USER"]) if arguments.system and "SUDO_USER" in os.environ else None
-    manager = MANAGERS[arguments.manager or NATIVE](arguments.system, Path(user.pw_dir) if user else Path.home())
-    if arguments.print and arguments.action != "install":
-        raise CommandError("--print goes only with `install`.")
-    if arguments.system and os.getuid() and arguments.action != "status" and not arguments.print:
-        raise CommandError('--system needs root. Run: sudo -E env "PATH=$PATH" hostler service ... --system')
+    """Carries out the action, and returns the exit status."""
+    # Under sudo, a system-wide service still runs as the user who has the models.
+    sudo_user = None
+    if arguments.system and "SUDO_USER" in os.environ:
+        sudo_user = pwd.getpwnam(os.environ["SUDO_USER"])
+    home = Path(sudo_user.pw_dir) if sudo_user else Path.home()
+    manager = MANAGERS[arguments.manager or NATIVE](system=arguments.system, home=home)
+    _check_flags(arguments)
+
     try:
         if arguments.action == "install":
-            return _install(manager, arguments, user or pwd.getpwuid(os.getuid()))
+            _install(manager, arguments, sudo_user or pwd.getpwuid(os.getuid()))
+            return 0
         if not manager.file.exists():
-            other = replace(manager, system=not manager.system).file
-            fix = f"{other} is there: {'leave out' if manager.system else 'add'} --system."
-            print(f"There is no {manager.file}. {fix if other.exists() else 'Run `hostler service install`.'}")
-            return {"status": NOT_RUNNING, "uninstall": 0}.get(arguments.action, 1)
+            _report_not_installed(manager)
+            return _EXIT_STATUS_IF_NOT_INSTALLED[arguments.action]
         if arguments.action == "uninstall":
-            try:
-                manager.stop()
-            except ConfigError as error:
-                print(f"It could not be stopped, if it ran: {error}", file=sys.stderr)
-            manager.file.unlink()
-            print(f"Removed {manager.file}. Your config, models, saved caches and {variables_file(manager.home)} stay.")
+            _uninstall(manager)
             return 0
     except OSError as error:
         raise CommandError(f"{error.filename}: {error.strerror}.") from None
+
     if arguments.action == "restart":
         manager.start()
-    running, words = manager.state()
-    print(f"{manager.file}: {words}")
-    return 0 if running or arguments.action == "restart" else NOT_RUNNING
+    running, description = manager.state()
+    print(f"{manager.file}: {description}")
+    if arguments.action == "status" and not running:
+        return NOT_RUNNING
+    return 0
 
 
-def _install(manager: Manager, arguments: Namespace, user: pwd.struct_passwd) -> int:
-    usual = usual_config(manager.home)
-    named = arguments.config or os.environ.get("HOSTLER_CONFIG") or (usual if usual.exists() else None)
-    config = config_file(Path(named)).absolute() if named else None
-    settings = load_settings(config)  # a service with a bad config would only restart for ever
+def _check_flags(arguments: Namespace) -> None:
+    if arguments.print and arguments.action != "install":
+        raise CommandError("--print goes only with `install`.")
+    only_reads = arguments.action == "status" or arguments.print
+    if arguments.system and not only_reads and os.getuid() != 0:
+        raise CommandError('--system needs root. Run: sudo -E env "PATH=$PATH" hostler service ... --system')
+
+
+def _report_not_installed(manager: Manager) -> None:
+    """Says that the service is not installed, and points to the user's or system-wide one if that is there instead."""
+    other_file = replace(manager, system=not manager.system).file
+    if not other_file.exists():
+        fix = "Run `hostler service install`."
+    elif manager.system:
+        fix = f"{other_file} is there: leave out --system."
+    else:
+        fix = f"{other_file} is there: add --system."
+    print(f"There is no {manager.file}. {fix}")
+
+
+def _uninstall(manager: Manager) -> None:
+    try:
+        manager.stop()
+    except ConfigError as error:
+        print(f"It could not be stopped, if it ran: {error}", file=sys.stderr)
+    manager.file.unlink()
+    print(f"Removed {manager.file}. Your config, models, saved caches and {variables_file(manager.home)} stay.")
+
+
+def _install(manager: Manager, arguments: Namespace, user: pwd.struct_passwd) -> None:
+    """Writes the service's file and its env file, and starts it. With `--print`, it only prints the service's file."""
+    config = _find_config(arguments, manager.home)
+    # The config is checked now, because a service with a bad one would only restart again and again.
+    settings = load_settings(config)
     check_exposure(settings)
-    variables = variables_file(manager.home)
-    command = [sys.executable, "-P", "-m", "hostler", "serve", "--env-file", str(variables)]
-    launch = Launch(
-        command=(*command, *(("--config", str(config)) if config else ())),
-        environment=plain_variables() | ({"HOME": str(manager.home)} if manager.system else {}),
-        stop_seconds=int(min(settings.drain_timeout, 86400)) + _TO_SAVE_AND_STOP,
+    definition = manager.render(_launch(manager, config, settings, user))
+    if arguments.print:
+        print(definition, end="")
+        return
+
+    is_new = not manager.file.exists()
+    manager.file.parent.mkdir(parents=True, exist_ok=True)
+    manager.file.write_text(definition)
+    manager.file.chmod(0o644)
+    env_file = variables_file(manager.home)
+    for file in (env_file, *manager.prepare()):
+        _create_for(user, file)
+    write_variables(env_file, private_variables(config or usual_config(manager.home)))
+
+    _start(manager, is_new)
+    print(f"Wrote {manager.file}, and asked for its start on http://{settings.listen.for_clients}.")
+    print(f"`hostler service status` says whether it runs, and {manager.log} has its log.")
+    print(f"Its private variables are in {env_file}.")
+
+
+def _find_config(arguments: Namespace, home: Path) -> Path | None:
+    """Returns the absolute path of the config that the service is to use, or None if there is no config."""
+    file = arguments.config or os.environ.get("HOSTLER_CONFIG")
+    if not file:
+        file = usual_config(home)
+        if not file.exists():
+            return None
+    return config_file(Path(file)).absolute()
+
+
+def _launch(manager: Manager, config: Path | None, settings: Settings, user: pwd.struct_passwd) -> Launch:
+    """Describes how the service manager is to run `hostler serve`."""
+    command = [sys.executable, "-P", "-m", "hostler", "serve", "--env-file", str(variables_file(manager.home))]
+    if config:
+        command += ["--config", str(config)]
+    environment = plain_variables()
+    if manager.system:
+        environment["HOME"] = str(manager.home)
+    drain_seconds = int(min(settings.drain_timeout, _MAX_DRAIN_SECONDS))
+    return Launch(
+        command=tuple(command),
+        environment=environment,
+        stop_seconds=drain_seconds + _SAVE_AND_STOP_SECONDS,
         home=manager.home,
         user=user.pw_name if manager.system else None,
     )
-    if arguments.print:
-        print(manager.render(launch), end="")
-        return 0
-    is_new = not manager.file.exists()
-    manager.file.parent.mkdir(parents=True, exist_ok=True)
-    manager.file.write_text(manager.render(launch))
-    manager.file.chmod(0o644)
-    for file in (variables, *manager.prepare()):
-        _make_own(file, user)
-    write_variables(variables, private_variables(config or usual))
+
+
+def _start(manager: Manager, is_new: bool) -> None:
+    """Starts the service that was just installed. A new one that fails to start is removed again."""
     try:
         manager.start()
     except ConfigError as error:
         if is_new:
             with suppress(ConfigError):
-                manager.stop()  # or it would stay enabled
+                manager.stop()  # Otherwise it would stay enabled.
             manager.file.unlink()
         fix = f"Stop any Hostler that has the port, and see {manager.log}."
-        session = "" if manager.system else " Without a login session, use --system."
-        raise CommandError(f"{error}\n{fix}{session}") from None
-    print(f"Wrote {manager.file}, and asked for its start on http://{settings.listen.for_clients}.")
-    print(f"`hostler service status` says whether it runs, and {manager.log} has its log.")
-    print(f"Its private variables are in {variables}.")
-    return 0
+        if not manager.system:
+            fix += " Without a login session, use --system."
+        raise CommandError(f"{error}\n{fix}") from None
 
 
-def _make_own(file: Path, user: pwd.struct_passwd) -> None:
-    """Under sudo, what is made in the user's home must be theirs."""
+def _create_for(user: pwd.struct_passwd, file: Path) -> None:
+    """Creates a private file and its folders, where they are missing. Under sudo, they are given to `user`."""
     for path in (*reversed(file.parents), file):
-        if not path.exists():
-            path.touch(0o600) if path == file else path.mkdir()
-            if os.getuid() != user.pw_uid:
-                os.chown(path, user.pw_uid, user.pw_gid)
+        if path.exists():
+            continue
+        if path == file:
+            path.touch(0o600)
+        else:
+            path.mkdir()
+        if os.getuid() != user.pw_uid:
+            os.chown(path, user.pw_uid, user.pw_gid)

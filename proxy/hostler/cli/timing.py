@@ -16,12 +16,17 @@ import httpx
 from ..upstream.chunks import cached_tokens, read_chunk, read_members, token_count
 from . import CommandError
 
-# Each is one token in the usual vocabularies.
+# Each of these words is one token in the usual vocabularies.
 _WORDS = "horse river stone light night house water field road tree wind door fire bird town hill rain ship king bread"
+_INSTRUCTION = "Write a very long story with these words."
+_INSTRUCTION_TOKENS = 12
+_MIN_WORDS = 4
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
+    """The size of each request, and how many rounds of requests are sent."""
+
     prompt_tokens: int
     output_tokens: int
     rounds: int
@@ -29,70 +34,136 @@ class Load:
 
 @dataclass(frozen=True)
 class _Timing:
-    sent: float
-    first: float
-    last: float
-    read: int  # tokens that were not cached; 0 if the endpoint doesn't say
-    written: int
+    """One request's timestamps and token counts."""
+
+    sent_at: float
+    first_token_at: float
+    last_token_at: float
+    prefill_tokens: int  # The prompt's tokens that were not cached. It is 0 if the endpoint doesn't say.
+    output_tokens: int
+
+    @property
+    def ttft_seconds(self) -> float:
+        return self.first_token_at - self.sent_at
+
+    @property
+    def decode_seconds(self) -> float:
+        return self.last_token_at - self.first_token_at
 
 
-def measure(http: httpx.Client, model: str, at_once: int, load: Load, on_reply: Callable[[], None]) -> dict[str, Any]:
-    def one(number: int) -> _Timing:
-        timing = _time_one(http, model, load)
+def measure(
+    http: httpx.Client, model: str, concurrency: int, workload: Workload, on_reply: Callable[[], None]
+) -> dict[str, Any]:
+    """Sends rounds of `concurrency` simultaneous requests, and returns the figures for that level."""
+
+    def send(number: int) -> _Timing:
+        timing = _time_request(http, model, workload)
         on_reply()
         return timing
 
-    with ThreadPoolExecutor(at_once) as threads:
-        rounds = [sorted(threads.map(one, range(at_once)), key=lambda each: each.first) for _ in range(load.rounds)]
-    timings = [timing for each in rounds for timing in each]
-    waits = sorted(timing.first - timing.sent for timing in timings)
-    seconds = sum(max(timing.last for timing in each) - min(timing.sent for timing in each) for each in rounds)
-    decoding = [each for each in timings if each.written > 1 and each.last > each.first]
-    overlaps = (later.first < earlier.last for each in rounds for earlier, later in pairwise(each))
+    with ThreadPoolExecutor(concurrency) as threads:
+        rounds = [list(threads.map(send, range(concurrency))) for _ in range(workload.rounds)]
+    return _summarise(concurrency, rounds)
+
+
+def _summarise(concurrency: int, rounds: list[list[_Timing]]) -> dict[str, Any]:
+    timings = [timing for one_round in rounds for timing in one_round]
+    ttfts = sorted(timing.ttft_seconds for timing in timings)
+    prefill_rates = []
+    decode_rates = []
+    for timing in timings:
+        if timing.prefill_tokens:
+            prefill_rates.append(timing.prefill_tokens / timing.ttft_seconds)
+        if timing.output_tokens > 1 and timing.decode_seconds > 0:
+            # The first token comes out of the prefill, so it does not count as decoded.
+            decode_rates.append((timing.output_tokens - 1) / timing.decode_seconds)
+    output_tokens = sum(timing.output_tokens for timing in timings)
+    seconds = sum(_duration(one_round) for one_round in rounds)
+    overlapped = any(_replies_overlap(one_round) for one_round in rounds)
     return {
-        "concurrency": at_once,
-        "ttft_p50_seconds": statistics.median(waits),
-        "ttft_p95_seconds": waits[math.ceil(len(waits) * 0.95) - 1],
-        "prefill_tokens_per_second": _median([each.read / (each.first - each.sent) for each in timings if each.read]),
-        "decode_tokens_per_second": _median([(each.written - 1) / (each.last - each.first) for each in decoding]),
-        "total_tokens_per_second": sum(timing.written for timing in timings) / seconds,
-        "one_after_another": at_once > 1 and bool(decoding) and not any(overlaps),
+        "concurrency": concurrency,
+        "ttft_p50_seconds": statistics.median(ttfts),
+        "ttft_p95_seconds": ttfts[math.ceil(len(ttfts) * 0.95) - 1],
+        "prefill_tokens_per_second": _median(prefill_rates),
+        "decode_tokens_per_second": _median(decode_rates),
+        "total_tokens_per_second": output_tokens / seconds,
+        "one_after_another": concurrency > 1 and bool(decode_rates) and not overlapped,
     }
 
 
-def _time_one(http: httpx.Client, model: str, load: Load) -> _Timing:
-    """The prompt is random from its first word on, so that no cache helps."""
-    words = " ".join(random.choices(_WORDS.split(), k=max(load.prompt_tokens - 12, 4)))
-    messages = [{"role": "user", "content": f"{words}\nWrite a very long story with these words."}]
-    body = {"model": model, "messages": messages, "max_tokens": load.output_tokens, "temperature": 0}
-    sent, times, usage = time.perf_counter(), [], None
+def _duration(timings: list[_Timing]) -> float:
+    """The seconds from a round's first request to its last token."""
+    began = min(timing.sent_at for timing in timings)
+    ended = max(timing.last_token_at for timing in timings)
+    return ended - began
+
+
+def _replies_overlap(timings: list[_Timing]) -> bool:
+    """Whether any reply of a round began before the previous one had ended."""
+    in_order = sorted(timings, key=lambda timing: timing.first_token_at)
+    return any(later.first_token_at < earlier.last_token_at for earlier, later in pairwise(in_order))
+
+
+def _time_request(http: httpx.Client, model: str, workload: Workload) -> _Timing:
+    """Sends one streamed request, and notes when its tokens arrive."""
+    body = _random_request(model, workload)
+    sent_at = time.perf_counter()
     try:
-        with http.stream(
-            "POST", "/v1/chat/completions", json=body | {"stream": True, "stream_options": {"include_usage": True}}
-        ) as reply:
+        with http.stream("POST", "/v1/chat/completions", json=body) as reply:
             if not reply.is_success:
-                raise CommandError(f"{model} got a {reply.status_code}: {_message(reply.read())}")
-            for line in reply.iter_lines():
-                if (data := line.removeprefix("data:").strip()).startswith("{"):
-                    chunk = read_chunk(read_members(data.encode()))
-                    if "error" in chunk.members and not chunk.choices:
-                        raise CommandError(f"{model} failed in mid-reply: {_message(data.encode())}")
-                    times += [time.perf_counter()] * chunk.has_output
-                    usage = chunk.usage or usage
+                raise CommandError(f"{model} got a {reply.status_code}: {_error_message(reply.read())}")
+            arrivals, usage = _read_stream(reply, model)
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         raise CommandError(f"{http.base_url} gave no OpenAI stream ({error}). Check the address.") from None
-    if not times:
+    if not arrivals:
         raise CommandError(f"{model} streamed no tokens, so there is nothing to time.")
-    cached = cached_tokens(usage)
-    read = max(token_count(usage, "prompt_tokens") - cached, 0)
-    return _Timing(sent, times[0], times[-1], read, token_count(usage, "completion_tokens") or len(times))
+    return _Timing(
+        sent_at=sent_at,
+        first_token_at=arrivals[0],
+        last_token_at=arrivals[-1],
+        prefill_tokens=max(token_count(usage, "prompt_tokens") - cached_tokens(usage), 0),
+        output_tokens=token_count(usage, "completion_tokens") or len(arrivals),
+    )
+
+
+def _random_request(model: str, workload: Workload) -> dict[str, Any]:
+    """Builds a chat request. Its prompt is random from the first word on, so that no prompt cache helps."""
+    word_count = max(workload.prompt_tokens - _INSTRUCTION_TOKENS, _MIN_WORDS)
+    words = " ".join(random.choices(_WORDS.split(), k=word_count))
+    return {
+        "model": model,
+        "messages": [{"role": "user", "content": f"{words}\n{_INSTRUCTION}"}],
+        "max_tokens": workload.output_tokens,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
+def _read_stream(reply: httpx.Response, model: str) -> tuple[list[float], dict[str, Any] | None]:
+    """Reads a stream to its end. Returns when each chunk with output arrived, and the usage if any was sent."""
+    arrivals = []
+    usage = None
+    for line in reply.iter_lines():
+        data = line.removeprefix("data:").strip().encode()
+        if not data.startswith(b"{"):
+            continue
+        chunk = read_chunk(read_members(data))
+        if "error" in chunk.members and not chunk.choices:
+            raise CommandError(f"{model} failed in mid-reply: {_error_message(data)}")
+        if chunk.has_output:
+            arrivals.append(time.perf_counter())
+        if chunk.usage:
+            usage = chunk.usage
+    return arrivals, usage
 
 
 def _median(values: list[float]) -> float | None:
     return statistics.median(values) if values else None
 
 
-def _message(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
+    """The message of an OpenAI error, or the start of a body that has another shape."""
     try:
         return str(json.loads(body)["error"]["message"])
     except (ValueError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""`hostler unload`"""
+"""`hostler unload`: asks the running Hostler to stop a model's workers."""
 
 from argparse import Namespace
 
@@ -7,5 +7,9 @@ from .remote import Remote
 
 
 def run(arguments: Namespace) -> None:
-    stopped = Remote(arguments).call("POST", "/hostler/unload", {"model": arguments.model}, timeout=None)["unloaded"]
-    print(printable(f"Unloaded {', '.join(stopped)}." if stopped else f"{arguments.model} has no worker to unload."))
+    answer = Remote(arguments).call("POST", "/hostler/unload", {"model": arguments.model}, timeout=None)
+    worker_ids = answer["unloaded"]
+    if worker_ids:
+        print(printable(f"Unloaded {', '.join(worker_ids)}."))
+    else:
+        print(printable(f"{arguments.model} has no worker to unload."))
