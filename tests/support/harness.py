@@ -19,6 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 HOSTLER = [sys.executable, "-m", "hostler"]
 HELLO = [{"role": "user", "content": "Hello"}]
 
+# The log entry for a failed start. Only its first line is at the margin, and the rest quote the worker.
+_FAILED_START = re.compile(r"^\S.* can't start: .* Its last output:\n(?:  .*\n?)*", re.MULTILINE)
+
 
 def wait_until(condition, seconds=30):
     """Returns the condition's first true value."""
@@ -58,6 +61,11 @@ def text_of(reply):
         return reply.json()["choices"][0]["message"]["content"]
     choices = [choice for event in events_of(reply) if event != "[DONE]" for choice in event.get("choices", [])]
     return "".join(choice["delta"].get("content") or "" for choice in choices)
+
+
+def has_own_traceback(log):
+    """Whether Hostler's log has a traceback other than one that it quotes from a worker that failed to start."""
+    return "Traceback" in _FAILED_START.sub("", log)
 
 
 def config_text(**config):
@@ -128,7 +136,7 @@ class Hostler:
         stop(self.process)
         if echo:
             print(self.log)
-        assert "Traceback" not in self.log or "can't start" in self.log
+        assert not has_own_traceback(self.log), "Hostler logged a traceback"
 
     @property
     def log(self):
