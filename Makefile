@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt --compile-bytecode
 
-.PHONY: run test test-fast lint bench bench-models bench-caches chaos constraints
+.PHONY: run test test-fast fuzz lint bench bench-models bench-caches chaos constraints
 
 run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" adds to the command
 	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
@@ -14,6 +14,9 @@ test: .venv/.test  ## Every test. The first run compiles llama-cpp-python and bu
 
 test-fast: .venv/.dev  ## The quick tests, which need no engine
 	$(BIN)/pytest -m "not engines and not slow" -n 4 --dist loadfile $(ARGS)
+
+fuzz: .venv/.dev  ## The property tests, with fresh seeds and more examples
+	$(BIN)/pytest -m hypothesis --hypothesis-profile=fuzz $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+"""The fixtures that every folder shares, and the profiles for property tests."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -5,14 +7,17 @@ from hypothesis import HealthCheck, settings
 
 from support.harness import Lab
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
+# The default profile draws the same examples in every run, so that CI fails only for a change in the code.
+# `--hypothesis-profile=fuzz` draws new ones, and more of them where a test sets no number of its own.
+_UNTIMED = settings(deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("seeded", _UNTIMED, derandomize=True, database=None)
+settings.register_profile("fuzz", _UNTIMED, derandomize=False, max_examples=1000, print_blob=True)
 settings.load_profile("seeded")
 
 
 @pytest.fixture
 def lab(tmp_path):
+    """A Lab for one test."""
     lab = Lab(tmp_path)
     with lab.stack:
         yield lab
@@ -20,6 +25,7 @@ def lab(tmp_path):
 
 @pytest.fixture(scope="module")
 def shared_lab(tmp_path_factory):
+    """A Lab that the tests of one file share."""
     lab = Lab(tmp_path_factory.mktemp("lab"))
     with lab.stack:
         yield lab
