@@ -25,8 +25,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev .tools/peers/.done  ## The proxy's own cost, beside smg and vllm-router
-	$(BIN)/python benchmarks/overhead.py --peers .tools/peers/bin $(ARGS)
-	$(BIN)/python benchmarks/scaling.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/overhead.py --peers .tools/peers/bin $(ARGS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/scaling.py
 
 bench-models: .venv/.test  ## Reading headers, memory estimates and swapping; needs llama-server and ollama on PATH
 	PYTHONPATH=tests $(BIN)/python benchmarks/headers.py

@@ -1,97 +1,144 @@
-"""The load that `overhead.py` puts on a proxy. Every reply is checked for its status and its tokens."""
+"""The load that `overhead.py` and `scaling.py` put on a proxy. Every reply is checked for its status and its tokens."""
 
 import asyncio
 import statistics
 import time
+from dataclasses import dataclass
 
 import httptools
-import psutil
 
-from free_engine import HOST, WORD, compact
+from free_engine import HOST, MODEL, WORD, compact
+from proxies import KEY, Proxy
 
-KEY = b"benchmark"
+_FILLER = 'The build failed on line 12 of "main.py".\n' * 23  # about 1 KB
+_REPLY_TIMEOUT_SECONDS = 120
 
 
-class Client(asyncio.Protocol):
-    def connection_made(self, transport):
-        self.transport, self.parser, self.done = transport, httptools.HttpResponseParser(self), None
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Some clients that run at once, each of which sends its chats one after another on one connection.
 
-    def data_received(self, data):
-        self.parser.feed_data(data)
+    The chats all share their history, and differ from the start of their last message, which holds their number. So
+    chats of one message are separate conversations.
+    """
 
-    def connection_lost(self, error):
-        if self.done and not self.done.done():
-            self.done.set_exception(ConnectionError("the proxy closed the connection mid-reply"))
+    clients: int
+    requests_each: int
+    tokens: int  # in each reply
+    gap_ms: int = 0  # between tokens
+    stream: bool = True
+    messages: int = 1  # of 1 KB each
+    first_number: int = 0
 
-    def on_body(self, part):
-        self.parts.append(part)
-        if self.first is None and WORD in part:
-            self.first = time.perf_counter()
+    @property
+    def requests(self) -> int:
+        return self.clients * self.requests_each
 
-    def on_message_complete(self):
-        self.done.set_result(self.parser.get_status_code())
+
+class _Client(asyncio.Protocol):
+    """A minimal HTTP client, which takes little CPU from the proxy. httptools calls the `on_` methods."""
+
+    def __init__(self) -> None:
+        self._parser = httptools.HttpResponseParser(self)
+        self._status: asyncio.Future[int] | None = None
+        self._body_parts: list[bytes] = []
+        self._first_token_at: float | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._status and not self._status.done():
+            self._status.set_exception(ConnectionError("the proxy closed the connection mid-reply"))
+
+    def on_body(self, part: bytes) -> None:
+        self._body_parts.append(part)
+        if self._first_token_at is None and WORD in part:
+            self._first_token_at = time.perf_counter()
+
+    def on_message_complete(self) -> None:
+        self._status.set_result(self._parser.get_status_code())
 
     async def ask(self, request: bytes, tokens: int) -> float:
-        """Seconds to the first token."""
-        self.parts, self.first, self.done = [], None, asyncio.get_running_loop().create_future()
-        start = time.perf_counter()
-        self.transport.write(request)
-        status = await asyncio.wait_for(self.done, 120)
-        reply = b"".join(self.parts)
+        """Sends a request, checks that its reply has that many tokens, and returns the seconds to the first."""
+        self._body_parts = []
+        self._first_token_at = None
+        self._status = asyncio.get_running_loop().create_future()
+        sent_at = time.perf_counter()
+        self._transport.write(request)
+        status = await asyncio.wait_for(self._status, _REPLY_TIMEOUT_SECONDS)
+        reply = b"".join(self._body_parts)
         if status != 200 or reply.count(WORD) != tokens:
             raise SystemExit(f"wrong reply ({status}, {reply.count(WORD)} of {tokens} tokens): {reply[:300]!r}")
-        return (self.first or time.perf_counter()) - start
+        return (self._first_token_at or time.perf_counter()) - sent_at
 
 
-def chat(port: int, tokens: int, gap_ms: int, stream: bool, messages: int, nonce: int) -> bytes:
-    filler = 'The build failed on line 12 of "main.py".\n' * 23
-    history = [{"role": ("user", "assistant")[i % 2], "content": f"{i} {filler}"} for i in range(messages - 1)]
-    last = {"role": "user", "content": f"{nonce} {filler} tokens={tokens} gap_ms={gap_ms}"}
-    body = compact({"model": "bench", "messages": [*history, last], "stream": stream})
+def _chat_request(port: int, workload: Workload, number: int) -> bytes:
+    """Encodes one chat as a whole HTTP request."""
+    messages = []
+    for index in range(workload.messages - 1):
+        role = "assistant" if index % 2 else "user"
+        messages.append({"role": role, "content": f"{index} {_FILLER}"})
+    script = f"tokens={workload.tokens} gap_ms={workload.gap_ms}"
+    messages.append({"role": "user", "content": f"{number} {_FILLER} {script}"})
+    body = compact({"model": MODEL, "messages": messages, "stream": workload.stream})
     head = (
-        b"POST /v1/chat/completions HTTP/1.1\r\nhost: %b:%d\r\nauthorization: Bearer %b\r\n"
-        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
+        "POST /v1/chat/completions HTTP/1.1\r\n"
+        f"host: {HOST}:{port}\r\n"
+        f"authorization: Bearer {KEY}\r\n"
+        "content-type: application/json\r\n"
+        f"content-length: {len(body)}\r\n\r\n"
     )
-    return head % (HOST.encode(), port, KEY, len(body)) + body
+    return head.encode() + body
 
 
-async def run(port, clients, each, tokens, gap_ms=0, stream=True, messages=1) -> list[float]:
-    async def one(index: int) -> list[float]:
-        requests = [chat(port, tokens, gap_ms, stream, messages, index * each + n) for n in range(each)]
-        await asyncio.sleep(index * gap_ms / 1000 / clients)
-        transport, client = await asyncio.get_running_loop().create_connection(Client, HOST, port)
+async def send(port: int, workload: Workload) -> list[float]:
+    """Sends a workload to a port, and returns each request's seconds to its first token."""
+
+    async def run_client(index: int) -> list[float]:
+        first = workload.first_number + index * workload.requests_each
+        requests = [_chat_request(port, workload, first + offset) for offset in range(workload.requests_each)]
+        # The clients start at even steps through one gap, so that their tokens do not all arrive together.
+        await asyncio.sleep(workload.gap_ms / 1000 * index / workload.clients)
+        transport, client = await asyncio.get_running_loop().create_connection(_Client, HOST, port)
         try:
-            return [await client.ask(request, tokens) for request in requests]
+            return [await client.ask(request, workload.tokens) for request in requests]
         finally:
             transport.close()
 
-    return [t for times in await asyncio.gather(*map(one, range(clients))) for t in times]
+    by_client = await asyncio.gather(*(run_client(index) for index in range(workload.clients)))
+    return [seconds for ttfts in by_client for seconds in ttfts]
 
 
-def family(pid: int) -> list[psutil.Process]:
-    top = psutil.Process(pid)
-    return [top, *top.children(recursive=True)]
+async def warm_up(proxy: Proxy) -> None:
+    """Opens the proxy's connections to its engine, and fills a managed worker's slots."""
+    await send(proxy.port, Workload(clients=16, requests_each=5, tokens=4))
 
 
-async def cpu_us(pid: int, work) -> float:
-    def spent() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in family(pid))
-
-    before = spent()
-    await work
-    return (spent() - before) * 1e6
+async def added_ttft_us(proxy: Proxy, engine_port: int, workload: Workload) -> float:
+    """Measures how much later the median first token comes through the proxy than straight from the engine."""
+    through_proxy = statistics.median(await send(proxy.port, workload))
+    direct = statistics.median(await send(engine_port, workload))
+    return (through_proxy - direct) * 1e6
 
 
-async def one_round(direct: int, port: int, pid: int) -> dict[str, float]:
-    async def added(each: int, messages: int) -> float:
-        through, straight = [statistics.median(await run(p, 1, each, 4, messages=messages)) for p in (port, direct)]
-        return (through - straight) * 1e6
+async def cpu_per_request_us(proxy: Proxy, workload: Workload) -> float:
+    before = _cpu_seconds(proxy)
+    await send(proxy.port, workload)
+    return (_cpu_seconds(proxy) - before) * 1e6 / workload.requests
 
-    await run(port, 16, 5, 4)
-    return {
-        "ttft_us": await added(200, 1),
-        "agent_us": await added(50, 201),
-        "request_us": await cpu_us(pid, run(port, 16, 100, 16, stream=False)) / 1600,
-        "token_us": await cpu_us(pid, run(port, 64, 1, 300, gap_ms=10)) / (64 * 300),
-        "rss_mb": sum(process.memory_info().rss for process in family(pid)) / 2**20,
-    }
+
+async def cpu_per_token_us(proxy: Proxy, workload: Workload) -> float:
+    return await cpu_per_request_us(proxy, workload) / workload.tokens
+
+
+def resident_mb(proxy: Proxy) -> float:
+    return sum(process.memory_info().rss for process in proxy.processes()) / 2**20
+
+
+def _cpu_seconds(proxy: Proxy) -> float:
+    times = [process.cpu_times() for process in proxy.processes()]
+    return sum(each.user + each.system for each in times)
