@@ -75,6 +75,7 @@ def fit(tmp_path, monkeypatch):
 
 
 def total(variants):
+    """The memory that the variants need with all their replicas, in GiB."""
     return sum(variant.footprint.of(variant.settings.replicas) for variant in variants) / GIB
 
 
@@ -151,7 +152,8 @@ def test_mlx_leaves_a_sliding_windows_cache_unquantised_and_says_so(tmp_path):
     sliding = mlx_engine(tmp_path / "a", 8, layer_types=["sliding_attention", "full_attention"], sliding_window=128)
     plain = mlx_engine(tmp_path / "b", 8)
     assert ["--kv-bits" in each.command("s") for each in (sliding, plain)] == [False, True]
-    assert ("`kv_bits` has no effect" in sliding.as_installed({})[1], plain.as_installed({})[1]) == (True, None)
+    assert "`kv_bits` has no effect" in sliding.as_installed({})[1]
+    assert plain.as_installed({})[1] is None
 
 
 def test_on_metal_large_heads_have_their_attention_scores_counted(tmp_path):

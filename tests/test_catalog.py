@@ -31,6 +31,7 @@ servers: {a: "http://a", b: "http://b"}
 
 
 def installed(monkeypatch, *names):
+    """Makes it seem that just these engines are installed."""
     for name, engine in ENGINES.items():
         monkeypatch.setattr(engine, "installed", lambda env, name=name: name in names)
 
@@ -125,7 +126,8 @@ def test_the_engine_is_the_first_that_is_installed_and_a_missing_one_gives_its_l
 def test_a_request_on_an_attached_server_keeps_the_machine_awake(catalog):
     async def busy_before_and_during():
         fleet = Fleet(Metrics(), Settings(), 0)
-        fleet.sync(attached := [variant for variant in catalog.variants if variant.server])
+        attached = [variant for variant in catalog.variants if variant.server]
+        fleet.sync(attached)
         before = fleet.busy
         async with fleet.lease(Ticket(0, attached)):
             return before, fleet.busy

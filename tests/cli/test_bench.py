@@ -21,7 +21,9 @@ def test_each_variant_is_measured_and_the_fastest_is_then_preferred(lab, models)
     assert lab.hostler(models=models).chat().headers["x-hostler-format"] == "gguf"
     (lab.folder / "config.yaml").write_text(config_text(models=models))
     gguf, mlx = json.loads(lab.command("bench", "m", "--config", "config.yaml", "--json", *QUICK).stdout)["results"]
-    assert (gguf["asked_as"], mlx["asked_as"], mlx["load_seconds"] > 0) == ("m:gguf", "m:mlx", True)
+    assert gguf["asked_as"] == "m:gguf"
+    assert mlx["asked_as"] == "m:mlx"
+    assert mlx["load_seconds"] > 0
     assert gguf["levels"][0]["decode_tokens_per_second"] < 25 < mlx["levels"][0]["decode_tokens_per_second"]
     assert [level["one_after_another"] for level in (*gguf["levels"], *mlx["levels"])] == [False, True, False, False]
     prompts = [request["body"]["messages"][0]["content"][:100] for request in lab.workers[1].seen("request")]
@@ -31,7 +33,8 @@ def test_each_variant_is_measured_and_the_fastest_is_then_preferred(lab, models)
 
 def test_live_traffic_is_measured_too(lab, models):
     hostler = lab.hostler(models=models)
-    hostler.chat("m:gguf"), hostler.chat("m:mlx")
+    hostler.chat("m:gguf")
+    hostler.chat("m:mlx")
     assert hostler.chat().headers["x-hostler-format"] == "mlx"
 
 
@@ -47,7 +50,9 @@ def test_any_endpoint_gets_a_table(lab):
 def test_results_of_a_newer_hostler_are_left_alone(lab, models):
     file = lab.home / ".local/state/hostler/bench.json"
     file.parent.mkdir(parents=True)
-    file.write_text(newer := '{"version": 99, "results": {}}')
+    newer = '{"version": 99, "results": {}}'
+    file.write_text(newer)
     (lab.folder / "config.yaml").write_text(config_text(models=models))
     assert "newer Hostler" in lab.command("bench", "m:mlx", "--config", "config.yaml", *QUICK).stderr
-    assert ("newer Hostler" in lab.hostler().log, file.read_text()) == (True, newer)
+    assert "newer Hostler" in lab.hostler().log
+    assert file.read_text() == newer

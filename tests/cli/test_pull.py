@@ -82,7 +82,8 @@ def test_what_goes_wrong_is_said_and_leaves_no_model(lab):
     hub.claimed_size = 2**60
     assert "of disk" in lab.command("pull", "a/m", env=hub.env).stderr
     assert hub.sent == []
-    hub.claimed_size, hub.damages = None, True
+    hub.claimed_size = None
+    hub.damages = True
     assert "arrived damaged" in lab.command("pull", "a/m", env=hub.env).stderr
     assert list(lab.home.rglob("blobs/*")) == []
 

@@ -16,22 +16,28 @@ def test_status_says_where_a_requests_time_went_and_why_it_went_there(lab):
     hostler.chat(script={"silence": 0.1})
     (request,) = hostler.http.get("/hostler/requests").json()["requests"]
     seconds = request["seconds"]
-    assert (seconds["load"] > 0, seconds["prefill"] >= 0.1, seconds["decode"] >= 0.03) == (True, True, True)
+    assert seconds["load"] > 0
+    assert seconds["prefill"] >= 0.1
+    assert seconds["decode"] >= 0.03
     assert request["ttft_seconds"] == pytest.approx(seconds["queue"] + seconds["load"] + seconds["prefill"])
     shown = lab.command("status", "--url", hostler.url).stdout
-    assert ("the only worker for this request" in shown, "\x1b" in shown) == (True, False)
+    assert "the only worker for this request" in shown
+    assert "\x1b" not in shown
 
 
 def test_logs_show_and_follow_one_models_lines_as_plain_text(lab):
     models = {name: lab.scripted(says=f"{name} says \x1b[31m sesame").variant() for name in ("m", "other")}
     hostler = lab.hostler(api_keys=["sesame"], models=models)
     hostler.chat("other")
-    with (lab.folder / "followed").open("w") as file:
+    output = lab.folder / "followed"
+    with output.open("w") as file:
         command = [*HOSTLER, "logs", "m", "-f", "--url", hostler.url]
         lab.stack.callback(stop, subprocess.Popen(command, stdout=file, env=lab.env | {"HOSTLER_API_KEY": "sesame"}))
     hostler.chat()
-    followed = wait_until(lambda: "outcome=ok" in (text := (lab.folder / "followed").read_text()) and text)
-    assert (followed.count(r"m-other-0 m says \x1b[31m [key]"), "other says" in followed) == (1, False)
+    wait_until(lambda: "outcome=ok" in output.read_text())
+    followed = output.read_text()
+    assert followed.count(r"m-other-0 m says \x1b[31m [key]") == 1
+    assert "other says" not in followed
     assert "says" not in hostler.log
 
 

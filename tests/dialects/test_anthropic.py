@@ -28,10 +28,8 @@ def ask(request, hostler, worker):
         worker.follow()
         hostler.http.post("/hostler/load", json={"model": "m"})
         worker.follow(raw=raw)
-        fields, messages = (
-            {"model": "m", "messages": HELLO, "max_tokens": 99, **fields},
-            sdks.for_anthropic(hostler).messages,
-        )
+        fields = {"model": "m", "messages": HELLO, "max_tokens": 99, **fields}
+        messages = sdks.for_anthropic(hostler).messages
         if request.param == "whole":
             return messages.create(**fields)
         with messages.stream(**fields) as stream:
@@ -41,6 +39,7 @@ def ask(request, hostler, worker):
 
 
 def sent(worker):
+    """The body of the last request that the worker received."""
     return worker.seen("request")[-1]["body"]
 
 

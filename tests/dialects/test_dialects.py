@@ -18,12 +18,14 @@ FAILURES = {"/v1/messages": "event: error", "/v1/responses": "event: response.fa
 
 
 def events_in(text):
+    """The decoded events of a stream, whether it is SSE or lines of JSON."""
     return [
         json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line and not line.startswith("event:")
     ]
 
 
 def from_messages(events):
+    """Checks the order of Anthropic's events, and adds them up to a whole reply."""
     kinds = " ".join(event["type"] for event in events if event["type"] != "ping") + " "
     block = "content_block_start (content_block_delta )+content_block_stop "
     assert re.fullmatch(f"message_start ({block})*message_delta message_stop ", kinds)
@@ -34,11 +36,15 @@ def from_messages(events):
         assert event.get("index", len(blocks) - 1) == len(blocks) - 1
         if event["type"] == "content_block_delta":
             ((name, text),) = ((name, text) for name, text in event["delta"].items() if name != "type")
-            blocks[-1] |= {"input": json.loads(text)} if name == "partial_json" else {name: blocks[-1][name] + text}
+            if name == "partial_json":
+                blocks[-1]["input"] = json.loads(text)
+            else:
+                blocks[-1][name] += text
     return {**events[0]["message"], "content": blocks, **events[-2]["delta"], "usage": events[-2]["usage"]}
 
 
 def from_responses(events):
+    """Checks the order of the Responses API's events, and returns the whole reply that ends them."""
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     kinds = [event["type"].removeprefix("response.") for event in events]
     text = r"content_part.added ((output|reasoning)_text.delta )+\3_text.done content_part.done "
@@ -46,12 +52,14 @@ def from_responses(events):
     assert kinds[:2] == ["created", "in_progress"]
     rest = "".join(f"{kind} " for kind in kinds[1:] if kind != "in_progress")
     assert re.fullmatch(f"(?:output_item.added ({text}|{call})output_item.done )*completed ", rest)
-    items, written = [], ""
+    items = []
+    written = ""
     for event in events:
         assert event.get("output_index", len(items)) == len(items)
         written += event.get("delta", "")
         if event["type"] == "response.output_item.done":
-            items.append(item := event["item"])
+            item = event["item"]
+            items.append(item)
             assert written == (item["arguments"] if "arguments" in item else item["content"][0]["text"])
             written = ""
     assert events[-1]["response"]["output"] == items
@@ -59,11 +67,15 @@ def from_responses(events):
 
 
 def from_ollama(events):
+    """Checks that only Ollama's last event is done, and adds the events up to a whole reply."""
     assert [event["done"] for event in events] == [False] * (len(events) - 1) + [True]
     message = {"role": "assistant", "content": ""}
     for event in events:
         for name, value in event["message"].items():
-            message[name] = message[name] + value if name in message and name != "role" else value
+            if name in message and name != "role":
+                message[name] += value
+            else:
+                message[name] = value
     return {**events[-1], "message": message}
 
 
@@ -71,13 +83,14 @@ ADD_UP = {"/v1/messages": from_messages, "/v1/responses": from_responses, "/api/
 
 
 def steady(reply):
-    """Without what differs from run to run."""
+    """A reply as text, without the ids and times that differ from run to run."""
     return re.sub(
         r'_[0-9a-f]{32}|"(created_at|completed_at|\w+_duration)": [^,}]+', "", json.dumps(reply, sort_keys=True)
     )
 
 
 def written(path, stream, deltas):
+    """What the route's writer sends to a client for these deltas of a worker."""
     body = {"model": "m", "stream": stream, "thinking": {"type": "adaptive"}, **BODIES[path]}
     writer = ROUTES[path].read(json.dumps(body).encode())[1]()
     choices = [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": "stop"}]
@@ -94,22 +107,22 @@ def written(path, stream, deltas):
     st.data(),
 )
 def test_however_deltas_are_cut_the_events_are_legal_and_add_up_to_the_whole_reply(path, thought, text, calls, data):
-    def pieces(cutter):
-        heads = [{"index": n, "id": f"id{n}", "function": {"name": f"f{n}"}} for n in range(len(calls))]
-        texts = [
-            {name: piece}
-            for name, whole in (("reasoning_content", thought), ("content", text))
-            for piece in cutter(whole)
-        ]
-        queues = [
-            [{"index": n, "function": {"arguments": each}} for each in cutter(json.dumps(call))]
-            for n, call in enumerate(calls)
-        ]
-        turns = data.draw(st.permutations([n for n, queue in enumerate(queues) for _ in queue]))  # calls may interleave
-        return [*texts, *({"tool_calls": [each]} for each in (*heads, *(queues[n].pop(0) for n in turns)))]
+    def deltas_of(split):
+        """A worker's deltas for the reply, with each text in the pieces that `split` makes of it."""
+        deltas = [{"reasoning_content": piece} for piece in split(thought)]
+        deltas += [{"content": piece} for piece in split(text)]
+        for index in range(len(calls)):
+            deltas.append({"tool_calls": [{"index": index, "id": f"id{index}", "function": {"name": f"f{index}"}}]})
+        # The calls' arguments may interleave, so hypothesis draws whose piece comes next.
+        unsent = [split(json.dumps(call)) for call in calls]
+        turns = [index for index, pieces in enumerate(unsent) for _ in pieces]
+        for index in data.draw(st.permutations(turns)):
+            deltas.append({"tool_calls": [{"index": index, "function": {"arguments": unsent[index].pop(0)}}]})
+        return deltas
 
-    whole = json.loads(written(path, False, pieces(lambda whole: [whole])))
-    streamed = ADD_UP[path](events_in(written(path, True, pieces(lambda whole: cut(whole, data.draw)))))
+    whole = json.loads(written(path, False, deltas_of(lambda text: [text])))
+    stream = written(path, True, deltas_of(lambda text: cut(text, data.draw)))
+    streamed = ADD_UP[path](events_in(stream))
     assert steady(streamed) == steady(whole)
     assert all(json.dumps(each) in json.dumps(whole) for each in filter(None, (thought, text)))
 
@@ -154,7 +167,8 @@ def test_it_queues_and_gets_heartbeats(hostler, worker, path, later):
     running = later(hostler.chat)
     wait_until(hostler.in_flight)
     with hostler.http.stream("POST", path, json=body(path)) as reply:
-        pieces, text = reply.iter_text(), ""
+        pieces = reply.iter_text()
+        text = ""
         while text.count(HEARTBEATS[path]) < 3:
             text += next(pieces)
         full = hostler.http.post(path, json=body(path))

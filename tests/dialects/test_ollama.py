@@ -30,6 +30,7 @@ def sdk(hostler, worker):
 
 
 def sent(worker):
+    """The body of the last request that the worker received."""
     return worker.seen("request")[-1]["body"]
 
 

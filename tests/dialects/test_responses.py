@@ -37,7 +37,8 @@ def hostler(shared_lab, worker):
 def ask(request, hostler, worker):
     def ask(raw=None, **fields):
         worker.follow(raw=raw)
-        fields, responses = {"model": "m", "input": "Hello", **fields}, sdks.for_openai(hostler).responses
+        fields = {"model": "m", "input": "Hello", **fields}
+        responses = sdks.for_openai(hostler).responses
         if request.param == "whole":
             return responses.create(**fields)
         with responses.stream(**fields) as stream:
@@ -47,6 +48,7 @@ def ask(request, hostler, worker):
 
 
 def sent(worker):
+    """The body of the last request that the worker received."""
     return worker.seen("request")[-1]["body"]
 
 
@@ -126,7 +128,8 @@ def test_a_hosted_tool_cannot_be_required(ask):
 def test_what_only_its_vendor_could_read_is_skipped(ask, worker):
     parts = [{"type": "input_text", "text": "Hi"}, {"type": "encrypted_content", "encrypted_content": "x"}]
     ask(input=[{"role": "user", "content": parts, "reasoning": "text"}], max_output_tokens=-1)
-    assert (sent(worker)["messages"], "max_tokens" in sent(worker)) == ([{"role": "user", "content": "Hi"}], False)
+    assert sent(worker)["messages"] == [{"role": "user", "content": "Hi"}]
+    assert "max_tokens" not in sent(worker)
 
 
 def test_a_prewarm_generates_nothing(ask, worker):
@@ -179,7 +182,8 @@ def test_codexs_input_is_translated(ask, worker):
     ]
     assert [tool["function"]["name"] for tool in body["tools"]] == ["weather", "files__patch"]
     assert "start: /.+/" in body["tools"][1]["function"]["description"]
-    assert (body["reasoning_effort"], "max_tokens" in body) == ("low", False)
+    assert body["reasoning_effort"] == "low"
+    assert "max_tokens" not in body
 
 
 @pytest.mark.parametrize(

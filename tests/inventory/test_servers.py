@@ -10,7 +10,8 @@ OFTEN = {"refresh": "20ms"}
 
 
 def test_a_url_works_with_or_without_v1_and_with_its_own_key(lab):
-    plain, odd = lab.scripted(models=["a"], key="s3cret").run(), lab.scripted(models=["org/b:8b"], prefix="/api").run()
+    plain = lab.scripted(models=["a"], key="s3cret").run()
+    odd = lab.scripted(models=["org/b:8b"], prefix="/api").run()
     servers = {
         "bare": {"url": plain.url, "api_key": "${KEY}"},
         "v1": {"url": f"{plain.url}/v1/", "api_key": "s3cret"},
@@ -77,7 +78,8 @@ def test_a_server_that_lists_a_model_and_does_not_have_it_leaves_the_rotation(la
 
 
 def test_a_server_gets_no_bonus_for_being_up_and_takes_the_overflow(lab, later):
-    local, server = lab.scripted(), lab.scripted().run()
+    local = lab.scripted()
+    server = lab.scripted().run()
     variants = [local.variant(parallel=1), {"server": "box"}]
     hostler = lab.hostler(servers={"box": server.url}, models={"m": {"variants": variants}})
     held = later(hostler.chat, script={"gate": "go"})

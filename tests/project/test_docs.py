@@ -21,6 +21,7 @@ EXAMPLES = {
 
 
 def anchors(page):
+    """The anchors that GitHub makes of a page's headings."""
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 

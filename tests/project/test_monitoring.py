@@ -17,6 +17,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
 def promtool(*words, **options):
+    """Runs promtool in deploy/prometheus."""
     if not (shutil.which("promtool") and shutil.which("prometheus")):
         real.lacking("Prometheus is not installed")
     result = subprocess.run(["promtool", *words], cwd=DEPLOY / "prometheus", capture_output=True, text=True, **options)
@@ -30,7 +31,8 @@ def test_the_config_is_valid_and_each_alert_fires_when_it_should():
 
 def test_every_panel_has_data_under_traffic(lab):
     variants = [lab.scripted(gap=0.005).variant(format=kind) for kind in ("mlx", "gguf")]
-    hostler, port = lab.hostler(models={"m": {"variants": variants}}), free_port()
+    hostler = lab.hostler(models={"m": {"variants": variants}})
+    port = free_port()
 
     def traffic():
         return [hostler.chat(name) for name in ("m:mlx", "m:gguf")]

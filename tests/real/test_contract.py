@@ -245,7 +245,8 @@ def test_a_model_whose_template_knows_no_tools_is_shown_them_and_can_be_made_to_
 
 
 def test_the_other_dialects_get_real_text(hostler):
-    system, question = QUESTION[0]["content"], QUESTION[1]["content"]
+    system = QUESTION[0]["content"]
+    question = QUESTION[1]["content"]
     with sdks.for_anthropic(hostler).messages.stream(
         model="m", system=system, messages=QUESTION[1:], max_tokens=9, extra_body={"temperature": 0}
     ) as stream:
@@ -253,7 +254,8 @@ def test_the_other_dialects_get_real_text(hostler):
     reply = hostler.sdk.responses.create(
         model="m", instructions=system, input=question, temperature=0, max_output_tokens=9
     )
-    assert ("Paris" in reply.output_text, reply.usage.input_tokens) == (True, QUESTION_TOKENS)
+    assert "Paris" in reply.output_text
+    assert reply.usage.input_tokens == QUESTION_TOKENS
     lines = sdks.for_ollama(hostler).chat("m", QUESTION, options={"temperature": 0, "num_predict": 9}, stream=True)
     assert "Paris" in "".join(line.message.content for line in lines)
 

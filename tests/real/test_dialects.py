@@ -17,6 +17,7 @@ PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/pn
 
 
 def messages_turn(hostler, turn):
+    """Sends one turn of an agent's session to /v1/messages, and returns its prompt and cached tokens."""
     history = []
     for n in range(turn + 1):
         used = [
@@ -50,6 +51,7 @@ def messages_turn(hostler, turn):
 
 
 def responses_turn(hostler, turn):
+    """The same as `messages_turn`, for /v1/responses."""
     items = [{"role": "developer", "content": SYSTEM}, {"role": "user", "content": "Go."}]
     for n in range(turn + 1):
         items += [
@@ -63,7 +65,7 @@ def responses_turn(hostler, turn):
 
 
 def ollama_turn(hostler, turn):
-    """Ollama's API has no count of cached tokens, so the metric gives it."""
+    """The same as `messages_turn`, for /api/chat. It has no count of cached tokens, so the metric gives that."""
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Go."}]
     for n in range(turn + 1):
         call = {"function": {"name": "weather", "arguments": {"city": "Rome"}}}
@@ -98,7 +100,8 @@ def test_an_image_goes_to_the_variant_that_sees_in_each_dialect(lab):
         models={"m": {"context": 1024, "variants": [real.parrot_variant("llama-cpp-python"), seeing]}}
     )
     data = base64.b64encode(b"P6 2 2 255 " + bytes(range(12))).decode()
-    url, source = f"data:image/png;base64,{data}", {"type": "base64", "media_type": "image/png", "data": data}
+    url = f"data:image/png;base64,{data}"
+    source = {"type": "base64", "media_type": "image/png", "data": data}
     text_only = hostler.chat(messages=[{"role": "user", "content": ""}]).json()["usage"]["prompt_tokens"]
     for path, name, message in (
         ("/v1/chat/completions", "messages", {"content": [{"type": "image_url", "image_url": {"url": url}}]}),
@@ -127,7 +130,8 @@ def test_a_real_ollama_is_attached(lab):
     assert "Paris" in hostler.chat("smol", messages=question, temperature=0, max_tokens=12).text
     with sdks.for_anthropic(hostler).messages.stream(model="smol", messages=HELLO, max_tokens=3) as stream:
         assert stream.get_final_message().usage.output_tokens == 3
-    responses, options = sdks.for_openai(hostler).responses, {"num_predict": 3, "temperature": 0}
+    responses = sdks.for_openai(hostler).responses
+    options = {"num_predict": 3, "temperature": 0}
     assert responses.create(model="smol", input="Hi", max_output_tokens=3, temperature=0).output_text
     assert sdks.for_ollama(hostler).chat("smol:latest", HELLO, options=options, think=False).eval_count == 3
 

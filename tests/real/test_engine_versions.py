@@ -35,7 +35,8 @@ def test_the_current_llama_server_lacks_nothing():
 
 def test_a_llama_server_that_has_dropped_some_flags_still_serves(lab):
     program = shlex.quote(shutil.which(real.need("llama-server")))
-    (wrapper := lab.folder / "llama-server").write_text(f"""#!/bin/sh
+    wrapper = lab.folder / "llama-server"
+    wrapper.write_text(f"""#!/bin/sh
         [ "$1" != --help ] || {{ {program} --help | grep -v -e --no-webui -e --slot-save-path; exit; }}
         case "$*" in *--no-webui* | *--slot-save-path*) echo "error: invalid argument"; exit 1;; esac
         exec {program} "$@"

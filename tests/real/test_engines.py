@@ -30,7 +30,8 @@ def test_one_name_serves_both_formats(lab):
     create = sdk(hostler).chat.completions.with_raw_response.create
     for name, kind in (("smol", "gguf"), ("smol:mlx", "mlx"), ("smol:gguf", "gguf"), ("smol:4bit", "mlx")):
         request = {"model": name, "messages": QUESTION, "temperature": 0, "max_tokens": 10}
-        whole, stream = create(**request), create(**request, stream=True)
+        whole = create(**request)
+        stream = create(**request, stream=True)
         assert whole.headers["x-hostler-format"] == stream.headers["x-hostler-format"] == kind
         assert whole.parse().model == name
         assert "Paris" in whole.parse().choices[0].message.content

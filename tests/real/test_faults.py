@@ -27,6 +27,7 @@ def hostler(request, shared_lab):
 
 
 def summary(events):
+    """What a resumed stream must share with an unbroken one: texts, usage, finish reason, number of ids and end."""
     *chunks, usage, done = events
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
     texts = ["".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning_content", "content")]
@@ -43,7 +44,8 @@ def test_a_resumed_reply_is_exactly_the_unbroken_one(hostler, fork, number):
     fields = {"max_tokens": TOKENS, "logit_bias": parrot.take(fork), "stop": ["two!", "me!"], "temperature": 0}
     fields["stream_options"] = {"include_usage": True}
     unbroken = summary(events_of(hostler.chat(stream=True, **fields)))
-    pid, resumes = hostler.ready()[0]["pid"], hostler.metric("resumes_total")
+    pid = hostler.ready()[0]["pid"]
+    resumes = hostler.metric("resumes_total")
     with hostler.stream(**fields) as reply:
         pieces = reply.iter_text()
         text = ""

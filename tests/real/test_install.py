@@ -30,6 +30,7 @@ def wheel(tmp_path_factory):
 
 
 def install(lab, requirement):
+    """Installs Hostler as a uv tool in the lab's folder."""
     tools = lab.folder / "tools"
     options = ("--python", sys.executable, "--constraints", ROOT / "constraints.txt")
     uv("tool", "install", *options, requirement, UV_TOOL_DIR=str(tools), UV_TOOL_BIN_DIR=str(tools / "bin"))
@@ -54,7 +55,8 @@ def test_it_serves_both_formats_shows_its_page_and_prints_a_service(lab, wheel):
     hostler = lab.hostler(real.model(real.MLX), real.model(real.Q8), defaults={"context": 256})
     for kind in ("mlx", "gguf"):
         reply = hostler.chat(f"smollm2-135m-instruct:{kind}", messages=QUESTION, temperature=0, max_tokens=9)
-        assert ("Paris" in text_of(reply), reply.headers["x-hostler-format"]) == (True, kind)
+        assert "Paris" in text_of(reply)
+        assert reply.headers["x-hostler-format"] == kind
     assert "<title>Hostler" in hostler.http.get("/ui").text
     assert hostler.http.get("/ui/app.js").status_code == 200
     for manager in ("launchd", "systemd"):
@@ -64,7 +66,8 @@ def test_it_serves_both_formats_shows_its_page_and_prints_a_service(lab, wheel):
 
 
 def test_without_an_engine_it_fronts_servers_and_says_how_to_get_one(lab, wheel):
-    tools, server = install(lab, wheel), lab.scripted(models=["remote"]).run()
+    tools = install(lab, wheel)
+    server = lab.scripted(models=["remote"]).run()
     lab.env["PATH"] = str(tools / "bin")
     hostler = lab.hostler(servers={"box": server.url}, models={"local": real.model(real.Q8)})
     assert text_of(hostler.chat("remote")) == "one two three"

@@ -26,7 +26,8 @@ def test_inspect_gives_the_known_values(lab):
 
 def test_a_new_download_is_served_without_a_restart_or_a_config(lab):
     real.need("llama-server")
-    hostler, off = lab.hostler(discover=True), lab.hostler(discover=False)
+    hostler = lab.hostler(discover=True)
+    off = lab.hostler(discover=False)
     assert "smollm2-135m-instruct" not in hostler.model_names()
     folder = lab.home / ".lmstudio/models/someone/SmolLM2-135M-Instruct-GGUF"
     folder.mkdir(parents=True)

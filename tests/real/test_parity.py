@@ -13,14 +13,16 @@ from support.sdks import TOOLS, WEATHER
 
 pytestmark = pytest.mark.engines
 
-PARIS, ROME = ("weather", {"city": "Paris"}), ("weather", {"city": "Rome"})
+PARIS = ("weather", {"city": "Paris"})
+ROME = ("weather", {"city": "Rome"})
 CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": {"enum": ["Paris"]}}}
 
 
 @pytest.fixture(scope="module", params=real.CHAT_ENGINES)
 def hostler(request, shared_lab):
     hostler = shared_lab.hostler(models={"m": real.parrot_variant(request.param, context=4096, preload=True)})
-    hostler.engine, hostler.sdk = request.param, sdks.for_openai(hostler)
+    hostler.engine = request.param
+    hostler.sdk = sdks.for_openai(hostler)
     yield hostler
     hostler.process.terminate()
 
@@ -40,7 +42,9 @@ def ask(request, hostler):
 
 
 def said(reply, index=0):
-    message, finish = reply.choices[index].message, reply.choices[index].finish_reason
+    """A choice's reasoning, text, tool calls and finish reason."""
+    message = reply.choices[index].message
+    finish = reply.choices[index].finish_reason
     calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
     return getattr(message, "reasoning_content", "").strip(), message.content or "", calls, finish
 

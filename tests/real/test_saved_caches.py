@@ -12,17 +12,20 @@ pytestmark = pytest.mark.engines
 
 
 def conversation(name, turns=1):
+    """A conversation's messages up to the user's last turn. Each name gives a different one."""
     said = [{"role": "user", "content": f"{name} " * 100}, {"role": "assistant", "content": "Yes."}] * turns
     return [{"role": "system", "content": "Be brief."}, *said[:-1]]
 
 
 def cached(hostler, name, turns=1):
+    """Sends a turn of a conversation, and returns how many of its prompt tokens came from a cache."""
     reply = hostler.chat(messages=conversation(name, turns), temperature=0).json()
     assert reply["choices"][0]["message"]["content"] == parrot.ANSWER
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def folder(lab):
+    """Where the saved caches are."""
     return lab.home / ".cache/hostler/caches"
 
 
@@ -117,4 +120,5 @@ def test_other_settings_have_other_caches_and_they_can_be_turned_off(lab):
     wait_until(lambda: list(folder(lab).glob("*.json")))
     hostler.reconfigure(models=models, saved_caches=0)
     unload(hostler)
-    assert (cached(hostler, "a", 3) < 50, len(list(folder(lab).glob("*.kv")))) == (True, 1)
+    assert cached(hostler, "a", 3) < 50
+    assert len(list(folder(lab).glob("*.kv"))) == 1

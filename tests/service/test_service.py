@@ -54,6 +54,7 @@ STAND_INS = {
 
 
 def example(manager):
+    """A service file with placeholders for its paths, as deploy/ has it."""
     home = Path("/PATH/TO/HOME")
     command = ("/PATH/TO/hostler", "serve", "--env-file", f"{home}/.config/hostler/env")
     return MANAGERS[manager](False, home).render(
@@ -67,6 +68,7 @@ def test_the_files_in_deploy_are_what_the_command_writes(manager):
 
 
 def parsed(manager, text):
+    """The command and the environment that a service file states."""
     if manager == "launchd":
         plist = plistlib.loads(text.encode())
         assert {key: type(value) for key, value in plist.items()}.items() <= PLIST_TYPES.items()
@@ -89,7 +91,8 @@ def env(lab):
 
 @pytest.mark.parametrize("manager", FILES)
 def test_an_installed_service_serves_with_only_what_was_recorded(lab, env, manager):
-    port, config = free_port(), lab.folder / f"{AWKWARD}.yaml"
+    port = free_port()
+    config = lab.folder / f"{AWKWARD}.yaml"
     config.write_text(
         config_text(listen=f"127.0.0.1:{port}", api_keys=["${MY_KEY}"], models={"m": lab.scripted().variant()})
     )
@@ -102,7 +105,8 @@ def test_an_installed_service_serves_with_only_what_was_recorded(lab, env, manag
     assert list(lab.home.iterdir()) == []
     assert service("install").returncode == 0
     (file,) = lab.home.rglob(FILES[manager])
-    assert (file.read_text(), "sa$me" in printed) == (printed, False)
+    assert file.read_text() == printed
+    assert "sa$me" not in printed
     assert stat.S_IMODE((lab.home / ".config/hostler/env").stat().st_mode) == 0o600
 
     command, recorded = parsed(manager, printed)
@@ -115,7 +119,8 @@ def test_an_installed_service_serves_with_only_what_was_recorded(lab, env, manag
         )
 
     assert lab.command("status", "--config", config).returncode == 0  # in a shell without the key
-    assert ("pid 42" in service("status").stdout, service("restart").returncode) == (True, 0)
+    assert "pid 42" in service("status").stdout
+    assert service("restart").returncode == 0
     assert (service("uninstall").returncode, file.exists()) == (0, False)
     (calls,) = (lab.folder / "tools").glob("*.calls")
     verbs = [line.removeprefix("--user ").split()[0] for line in calls.read_text().splitlines()]
@@ -131,15 +136,18 @@ def test_an_installed_service_serves_with_only_what_was_recorded(lab, env, manag
 def test_systemd_accepts_the_unit(lab, env, scope):
     if not shutil.which("systemd-analyze"):
         real.lacking("systemd-analyze is not installed")
-    (config := lab.folder / f"{AWKWARD}.yaml").touch()
+    config = lab.folder / f"{AWKWARD}.yaml"
+    config.touch()
     unit = lab.folder / "hostler.service"
     unit.write_text(lab.command("service", "install", "--print", "--config", config, *scope, env=env).stdout)
     result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
-    assert (result.returncode, "hostler.service" in result.stderr) == (0, False), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "hostler.service" not in result.stderr, result.stderr
 
 
 def test_systemd_hears_of_readiness_of_life_and_of_the_end(lab, tmp_path_factory):
-    worker, path = lab.scripted(), tmp_path_factory.mktemp("s") / "n"
+    worker = lab.scripted()
+    path = tmp_path_factory.mktemp("s") / "n"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(path))
         systemd.settimeout(30)
@@ -161,7 +169,8 @@ def test_systemd_hears_of_readiness_of_life_and_of_the_end(lab, tmp_path_factory
 
 
 def test_the_variables_file_loses_nothing(tmp_path):
-    (file := tmp_path / "env").write_text("# mine\nA=a#b\\c\nexport B='two words'\nC=old\n")
+    file = tmp_path / "env"
+    file.write_text("# mine\nA=a#b\\c\nexport B='two words'\nC=old\n")
     write_variables(file, {"C": "it's"})
     assert read_variables(file) == {"A": "a#b\\c", "B": "two words", "C": "it's"}
     assert file.read_text().startswith("# mine\n")
@@ -176,7 +185,9 @@ def test_a_unit_that_does_not_start_is_not_left_enabled(lab, env):
     systemctl = lab.folder / "tools/systemctl"
     systemctl.write_text('#!/bin/sh\necho "$2" >> "$0.calls"\n[ "$2" != restart ]\n')
     result = lab.command("service", "install", "--manager", "systemd", env=env)
-    assert (result.returncode, "journalctl" in result.stderr, list(lab.home.rglob("*.service"))) == (1, True, [])
+    assert result.returncode == 1
+    assert "journalctl" in result.stderr
+    assert list(lab.home.rglob("*.service")) == []
     assert systemctl.with_suffix(".calls").read_text().split()[-2:] == ["restart", "disable"]
 
 
@@ -198,7 +209,8 @@ def test_serve_reads_the_services_variables_unless_the_shell_has_them(lab):
 
 
 def test_a_service_gets_the_variables_of_a_config_yml(lab, env):
-    (folder := lab.home / ".config/hostler").mkdir(parents=True)
+    folder = lab.home / ".config/hostler"
+    folder.mkdir(parents=True)
     (folder / "config.yml").write_text('api_keys: ["${MY_KEY}"]')
     assert lab.command("service", "install", "--manager", "systemd", env=env).returncode == 0
     assert read_variables(folder / "env")["MY_KEY"] == env["MY_KEY"]
@@ -206,7 +218,8 @@ def test_a_service_gets_the_variables_of_a_config_yml(lab, env):
 
 def test_other_commands_take_any_variable_from_the_services_file(lab):
     hostler = lab.hostler(api_keys=["sesame"])
-    (folder := lab.home / ".config/hostler").mkdir(parents=True)
+    folder = lab.home / ".config/hostler"
+    folder.mkdir(parents=True)
     (folder / "env").write_text("HOSTLER_API_KEY=sesame\n")
     assert lab.command("status", "--url", hostler.url).returncode == 0
 

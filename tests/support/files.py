@@ -13,7 +13,7 @@ def _text(text):
 
 
 def _value(value):
-    """Its GGUF type and its bytes."""
+    """A metadata value's GGUF type and its bytes."""
     if isinstance(value, list):
         parts = [_value(item) for item in value]
         return 9, struct.pack("<IQ", parts[0][0], len(parts)) + b"".join(data for _, data in parts)
@@ -24,7 +24,10 @@ def _value(value):
 
 
 def gguf(path, architecture="llama", tensors=None, version=3, general=None, **keys):
-    """`keys` go under the architecture, with `__` for a dot. The file is sparse, so large tensors cost nothing."""
+    """Writes a GGUF file, and returns its path.
+
+    `keys` go under the architecture, with `__` for a dot. The file is sparse, so large tensors cost nothing.
+    """
     tensors = {"token_embd.weight": ("Q8_0", 64, 64)} if tensors is None else tensors
     keys = {"block_count": 2, "context_length": 4096, "embedding_length": 64, "attention__head_count": 4, **keys}
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "gpt2", **(general or {})}
@@ -32,7 +35,8 @@ def gguf(path, architecture="llama", tensors=None, version=3, general=None, **ke
     entries = [(key, *_value(value)) for key, value in metadata.items() if value is not None]
     header = b"GGUF" + struct.pack("<IQQ", version, len(tensors), len(entries))
     header += b"".join(_text(key) + struct.pack("<I", kind) + data for key, kind, data in entries)
-    offset = end = 0
+    offset = 0
+    end = 0
     for name, (kind, *shape) in tensors.items():
         number, block, block_bytes = _TYPES[kind]
         header += _text(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, number, offset)
@@ -46,7 +50,9 @@ def gguf(path, architecture="llama", tensors=None, version=3, general=None, **ke
 
 
 def safetensors(path, tensors):
-    entries, offset = {"__metadata__": {"format": "mlx"}}, 0
+    """Writes a sparse safetensors file. Each tensor is its dtype followed by its shape."""
+    entries = {"__metadata__": {"format": "mlx"}}
+    offset = 0
     for name, (dtype, *shape) in tensors.items():
         size = math.prod(shape) * _DTYPE_BYTES[dtype]
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
@@ -58,6 +64,7 @@ def safetensors(path, tensors):
 
 
 def mlx(folder, tensors=None, **config):
+    """Writes an MLX model's folder, and returns it. `config` overrides the keys of its config.json."""
     folder.mkdir(parents=True, exist_ok=True)
     usual = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2, "hidden_size": 64}
     usual |= {"num_attention_heads": 4, "vocab_size": 64, "max_position_embeddings": 4096}

@@ -24,7 +24,7 @@ _FAILED_START = re.compile(r"^\S.* can't start: .* Its last output:\n(?:  .*\n?)
 
 
 def wait_until(condition, seconds=30):
-    """Returns the condition's first true value."""
+    """Polls a condition, and returns its first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -56,6 +56,7 @@ def events_of(reply):
 
 
 def text_of(reply):
+    """The text of a successful chat reply, whether it is whole or streamed."""
     assert reply.status_code == 200, reply.text
     if reply.headers["content-type"] == "application/json":
         return reply.json()["choices"][0]["message"]["content"]
@@ -69,6 +70,7 @@ def has_own_traceback(log):
 
 
 def config_text(**config):
+    """A config with these keys. By default it takes a free port and discovers no models."""
     return yaml.safe_dump({"listen": "127.0.0.1:0", "discover": False, **config}, sort_keys=False)
 
 
@@ -84,7 +86,8 @@ class Scripted:
     """The script and the record of a scripted worker, whether Hostler starts it or the test does."""
 
     def __init__(self, folder, stack, **script):
-        self.folder, self._stack = folder, stack
+        self.folder = folder
+        self._stack = stack
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         folder.mkdir()
@@ -92,6 +95,7 @@ class Scripted:
         self.follow(**script)
 
     def follow(self, **script):
+        """Replaces the script, whose keys scripted_worker.py lists."""
         (self.folder / "next.json").write_text(json.dumps(script))
         (self.folder / "next.json").replace(self.folder / "script.json")
 
@@ -99,28 +103,34 @@ class Scripted:
         return [sys.executable, "-IS", str(Path(__file__).with_name("scripted_worker.py")), str(self.folder), str(port)]
 
     def variant(self, **settings):
+        """A config's variant whose command starts this worker."""
         return {"command": self.command(), **settings}
 
     def run(self):
-        """As an attached server."""
+        """Starts the worker now, for use as an attached server."""
         self.process = subprocess.Popen(self.command(self.port))
         self._stack.callback(stop, self.process)
         wait_until(lambda: listening(self.port))
         return self
 
     def open(self, gate):
+        """Lets the replies that wait at this gate go on."""
         (self.folder / gate).touch()
 
     def seen(self, kind):
+        """The events of one kind that the worker has recorded, such as `start` or `request`."""
         lines = (self.folder / "events.jsonl").read_text().split("\n")[:-1]
         return [event for event in map(json.loads, lines) if event["event"] == kind]
 
 
 class Hostler:
+    """A running `hostler serve`, with its config, its log and an HTTP client for it."""
+
     def __init__(self, lab, config, *arguments, env=None):
         folder = lab.new_folder()
         folder.mkdir()
-        self.config, self._log = folder / "config.yaml", folder / "log"
+        self.config = folder / "config.yaml"
+        self._log = folder / "log"
         self.config.write_text(config_text(**config))
         with self._log.open("w") as log:
             command = [*lab.program, "serve", "--config", self.config, *arguments]
@@ -150,6 +160,7 @@ class Hostler:
         return self.http.stream("POST", "/v1/chat/completions", json=body)
 
     def reconfigure(self, **config):
+        """Rewrites the config, and waits until Hostler has reloaded or refused it."""
         reloads = self.log.count("the config was")
         self.config.write_text(config_text(**config))
         self.process.send_signal(signal.SIGHUP)
@@ -162,8 +173,13 @@ class Hostler:
         return [worker for worker in self.status()["workers"] if state in (None, worker["state"])]
 
     def ready(self, count=1):
-        """Waits for that many ready workers."""
-        return wait_until(lambda: len(workers := self.workers("ready")) == count and workers, 120)
+        """Waits for exactly that many ready workers, and returns them."""
+
+        def all_ready():
+            workers = self.workers("ready")
+            return workers if len(workers) == count else None
+
+        return wait_until(all_ready, 120)
 
     def in_flight(self):
         return sum(worker["in_flight"] for worker in self.workers())
@@ -190,7 +206,9 @@ class Lab:
     def __init__(self, folder, echo=True):
         self.echo = echo  # print each Hostler's log at its end
         self.program = HOSTLER
-        self.folder, self.stack, self._count = folder, ExitStack(), 0
+        self.folder = folder
+        self.stack = ExitStack()
+        self._count = 0
         self.home = folder / "home"
         self.home.mkdir()
         foreign = (
@@ -220,6 +238,7 @@ class Lab:
         return self.hostler(models={"m": worker.variant(**settings)})
 
     def command(self, *arguments, env=None):
+        """Runs a `hostler` command to its end, and returns the completed process."""
         options = {"capture_output": True, "text": True, "timeout": 120, "cwd": self.folder}
         result = subprocess.run([*self.program, *map(str, arguments)], env=self.env | (env or {}), **options)
         assert "Traceback" not in result.stderr, result.stderr

@@ -18,12 +18,15 @@ def weights(lab, rows=64, **options):
 
 
 class Hub(ThreadingHTTPServer):
-    """`repos` maps each repo to its files' contents."""
+    """A running stand-in for the hub. `repos` maps each repo to its files' contents."""
 
     def __init__(self, stack, repos):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.repos, self.asked, self.sent = repos, [], []  # `sent` holds each file and the offset that it was sent from
-        self.stall_at = self.claimed_size = None
+        self.repos = repos
+        self.asked = []
+        self.sent = []  # each file, and the offset that it was sent from
+        self.stall_at = None
+        self.claimed_size = None
         self.damages = False
         self.closing = Event()
         self.env = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "NO_PROXY": "*", "HF_TOKEN": ""}
@@ -37,7 +40,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub = self.server
+        path = unquote(urlsplit(self.path).path)
         hub.asked.append(path)
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(?:tree/main|resolve/\w+/(.+))", path)
         if match is None or match[1] not in hub.repos:
@@ -57,7 +61,8 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def entry(self, name, data):
-        size, digest = self.server.claimed_size or len(data), hashlib.sha256(data).hexdigest()
+        size = self.server.claimed_size or len(data)
+        digest = hashlib.sha256(data).hexdigest()
         large = (
             {"lfs": {"oid": digest, "size": size, "pointerSize": 1}} if name.endswith((".gguf", ".safetensors")) else {}
         )

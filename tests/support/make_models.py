@@ -17,7 +17,8 @@ from huggingface_hub import snapshot_download
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBED = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK = "cross-encoder/ms-marco-MiniLM-L6-v2"
-Q, Kind = gguf.GGMLQuantizationType, gguf.TokenType
+Q = gguf.GGMLQuantizationType
+Kind = gguf.TokenType
 FILE_TYPES = {Q.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0, Q.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0}
 SCORING_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 
@@ -57,7 +58,8 @@ def interleave_rope(matrix: np.ndarray, heads: int) -> np.ndarray:
 def chat_gguf(source: Path, out: Path, quant: Q) -> None:
     config = json.loads((source / "config.json").read_text())
     tokenizer = json.loads((source / "tokenizer.json").read_text())
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
     writer = gguf.GGUFWriter(out, "llama")
     writer.add_name("SmolLM2 135M Instruct")
     writer.add_basename("SmolLM2")
@@ -119,9 +121,16 @@ def bert_gguf(source: Path, out: Path, reranks: bool) -> None:
     control = [piece.startswith("[") and piece.endswith("]") for piece in pieces]
     writer.add_tokenizer_model("bert")
     writer.add_token_type_count(config["type_vocab_size"])
-    writer.add_token_list(  # llama.cpp marks word starts where WordPiece marks continuations
-        [p if c else p[2:] if p.startswith("##") else "\u2581" + p for p, c in zip(pieces, control, strict=True)]
-    )
+    tokens = []
+    for piece, is_control in zip(pieces, control, strict=True):
+        # llama.cpp marks word starts where WordPiece marks continuations.
+        if is_control:
+            tokens.append(piece)
+        elif piece.startswith("##"):
+            tokens.append(piece.removeprefix("##"))
+        else:
+            tokens.append("\u2581" + piece)
+    writer.add_token_list(tokens)
     writer.add_token_types([Kind.CONTROL if c else Kind.NORMAL for c in control])
     writer.add_bos_token_id(pieces.index("[CLS]"))
     writer.add_eos_token_id(pieces.index("[SEP]"))

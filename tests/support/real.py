@@ -19,7 +19,8 @@ OLDER = "llama-server-6441"
 Q8 = "SmolLM2-135M-Instruct-Q8_0.gguf"
 Q4 = "SmolLM2-135M-Instruct-Q4_0.gguf"
 MLX = "SmolLM2-135M-Instruct-4bit"
-PARROT_GGUF, PARROT_MLX = "parrot-Q8_0.gguf", "parrot-fp32"
+PARROT_GGUF = "parrot-Q8_0.gguf"
+PARROT_MLX = "parrot-fp32"
 EMBEDDER = "all-MiniLM-L6-v2-F32.gguf"
 RERANKER = "ms-marco-MiniLM-L6-v2-F32.gguf"
 
@@ -30,16 +31,19 @@ END_OF_REPLY = "2"
 
 
 def lacking(reason):
+    """Skips the test because something is missing, or fails it in CI."""
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def need(engine):
+    """Returns the engine's name, once it is sure to be installed."""
     if not ENGINES[engine].installed(os.environ):
         lacking(f"{engine} is not installed. Run: {ENGINES[engine].install_line()}")
     return engine
 
 
 def model(name):
+    """The path of a test model, which is built on first use."""
     if not (MODELS / name).exists():
         if name == MLX or name.startswith("parrot"):
             need("mlx-lm")
@@ -51,6 +55,7 @@ def model(name):
 
 
 def parrot_variant(engine, **settings):
+    """A config's variant that runs the parrot on an engine."""
     return {"engine": need(engine), "source": model(PARROT_MLX if engine == "mlx-lm" else PARROT_GGUF), **settings}
 
 
@@ -62,6 +67,7 @@ def older_llama_server():
 
 
 def chat_variant(engine, **settings):
+    """A config's variant that runs SmolLM2 on an engine."""
     if engine == OLDER:
         return chat_variant("llama-server", env=older_llama_server(), **settings)
     return {"engine": need(engine), "source": model(MLX if engine == "mlx-lm" else Q8), **settings}

@@ -134,9 +134,12 @@ class Handler(BaseHTTPRequestHandler):
             choices = [{"index": 0, **output, "finish_reason": finish}]
             return f"data: {json.dumps({**envelope, 'choices': choices, **members})}\n\n"
 
-        words, skipped = plan.get("words", WORDS), 0
+        words = plan.get("words", WORDS)
+        skipped = 0
         last = body["messages"][-1] if chat else {"role": "assistant", "content": body["prompt"]}
-        if last["role"] == "assistant" and isinstance(said := last.get("content"), str):
+        said = last.get("content")
+        if last["role"] == "assistant" and isinstance(said, str):
+            # It skips the words that the request already ends with.
             skipped = max(n for n in range(len(words) + 1) if said.endswith("".join(words[:n])))
         limit = body.get("max_completion_tokens") or body.get("max_tokens") or len(words) + 1
         words = words[skipped : skipped + limit]
@@ -187,7 +190,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = daemon_threads = True
+    allow_reuse_address = True
+    daemon_threads = True
     request_queue_size = 128
 
     def handle_error(self, request, client_address):

@@ -42,4 +42,5 @@ def played(*deltas, finish="stop", **choice):
 
 
 def calling(name, arguments, index=0):
+    """A delta that holds a tool call, or a piece of one."""
     return {"tool_calls": [{"index": index, "id": f"id{index}", "function": {"name": name, "arguments": arguments}}]}

@@ -23,6 +23,7 @@ def hostler(shared_lab, worker):
 
 
 def answer(connection):
+    """All that Hostler sends on a connection before it closes it."""
     received = b""
     with connection, suppress(ConnectionResetError):
         while data := connection.recv(65536):
@@ -33,7 +34,8 @@ def answer(connection):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("tokens", [0, 2], ids=["in prefill", "decoding"])
 def test_a_client_that_leaves_frees_its_slot_and_stops_the_worker(hostler, worker, stream, tokens):
-    hung_up, asked = len(worker.seen("hung_up")), len(worker.seen("request"))
+    hung_up = len(worker.seen("hung_up"))
+    asked = len(worker.seen("request"))
     with connect(hostler, request(stream=stream, script={"gate": "never", "gate_after": tokens})):
         wait_until(lambda: len(worker.seen("request")) > asked)
         with connect(hostler, request(stream=stream)):

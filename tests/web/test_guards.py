@@ -78,7 +78,8 @@ def test_listening_beyond_loopback_needs_keys_or_consent(lab):
 
 
 def test_keys_reach_no_worker_server_log_status_or_metric(lab):
-    worker, server = lab.scripted(), lab.scripted(key="its-own", models=["far"]).run()
+    worker = lab.scripted()
+    server = lab.scripted(key="its-own", models=["far"]).run()
     servers = {"box": {"url": server.url, "api_key": "${SERVER_KEY}"}}
     env = {"MY_KEY": "sesame", "SERVER_KEY": "its-own"}
     hostler = lab.hostler(api_keys=["sesame"], models={"m": worker.variant()}, servers=servers, env=env)
@@ -106,7 +107,8 @@ def test_a_key_in_a_workers_last_output_is_not_quoted(lab):
 
 
 def test_no_route_loads_a_path(lab):
-    hostler, file = lab.hostler(), str(files.gguf(lab.folder / "model.gguf"))
+    hostler = lab.hostler()
+    file = str(files.gguf(lab.folder / "model.gguf"))
     assert hostler.chat(file).status_code == 404
     assert hostler.http.post("/hostler/load", json={"model": file}).status_code == 404
 

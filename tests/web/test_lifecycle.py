@@ -14,6 +14,7 @@ HOLD = {"gate": "go", "gate_after": 1}
 
 
 def family(worker):
+    """The pids of a scripted worker and of its child."""
     (start,) = worker.seen("start")
     return start["pid"], start["child"]
 
@@ -56,8 +57,10 @@ def test_a_worker_that_is_still_loading_does_not_outlive_hostler(lab, number):
 @pytest.mark.parametrize("child", ["stays", "leaves", "daemon"])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_killed_hostler_leaves_no_orphans_and_harms_no_other(lab, child, frozen):
-    worker, others = lab.scripted(child=child, stubborn=True), lab.scripted(child=child)
-    hostler, other = lab.serving(worker), lab.serving(others)
+    worker = lab.scripted(child=child, stubborn=True)
+    others = lab.scripted(child=child)
+    hostler = lab.serving(worker)
+    other = lab.serving(others)
     assert text_of(hostler.chat()) == text_of(other.chat())
     if frozen:
         os.kill(family(worker)[0], signal.SIGSTOP)

@@ -20,7 +20,8 @@ def page():
     places = ("chromium", "google-chrome", "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome")
     program = next(filter(None, map(shutil.which, places)), None) or real.lacking("Chromium is not installed")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
-        page, faults = browser.new_page(), []
+        page = browser.new_page()
+        faults = []
         page.on("pageerror", faults.append)
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
         yield page

@@ -32,7 +32,8 @@ def through_a_new_symlink(file, text):
 
 
 def test_every_way_of_saving_is_noticed(lab):
-    variant, hostler = lab.scripted().variant(), lab.hostler()
+    variant = lab.scripted().variant()
+    hostler = lab.hostler()
     for number, save in enumerate((in_place, by_rename, after_moving_it_away, through_a_new_symlink, in_place)):
         save(hostler.config, config_text(models={f"m{number}": variant}))
         wait_until(lambda number=number: hostler.model_names() == [f"m{number}"])
@@ -54,7 +55,8 @@ def test_a_bad_file_is_reported_and_the_old_config_stays(lab, text, said):
 
 
 def test_unchanged_workers_stay_changed_ones_drain_and_no_request_is_lost(lab, later):
-    same, changing = lab.scripted(), lab.scripted()
+    same = lab.scripted()
+    changing = lab.scripted()
     hostler = lab.hostler(models={"same": same.variant(), "m": changing.variant(parallel=1)})
     hostler.chat("same")
     running = later(hostler.chat, stream=True, script=HOLD)
@@ -102,7 +104,8 @@ def test_replicas_preload_and_the_budget_take_effect(lab):
 
 
 def test_servers_and_keys_change(lab):
-    first, second = lab.scripted(models=["a"]).run(), lab.scripted(models=["b"]).run()
+    first = lab.scripted(models=["a"]).run()
+    second = lab.scripted(models=["b"]).run()
     hostler = lab.hostler(servers={"box": first.url})
     hostler.reconfigure(servers={"box": second.url}, api_keys=["sesame"])
     assert hostler.chat("b").status_code == 401
