@@ -194,7 +194,7 @@ def test_a_unit_that_does_not_start_is_not_left_enabled(lab, env):
 def test_a_job_that_launchd_will_not_give_up_is_an_error(lab, env, monkeypatch):
     (lab.folder / "tools/launchctl").write_text("#!/bin/sh\necho still here\n")
     monkeypatch.setenv("PATH", env["PATH"])
-    monkeypatch.setattr(launchd, "_LONGEST_STOP", 0)
+    monkeypatch.setattr(launchd, "_STOP_TIMEOUT_SECONDS", 0)
     with pytest.raises(ConfigError, match="launchd still has"):
         launchd.Launchd(False, lab.home).stop()
 

@@ -100,7 +100,7 @@ def _install(manager: Manager, arguments: Namespace, user: pwd.struct_passwd) ->
     manager.file.write_text(definition)
     manager.file.chmod(0o644)
     env_file = variables_file(manager.home)
-    for file in (env_file, *manager.prepare()):
+    for file in (env_file, *manager.required_files()):
         _create_for(user, file)
     write_variables(env_file, private_variables(config or usual_config(manager.home)))
 

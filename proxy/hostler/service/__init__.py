@@ -1,1 +1,1 @@
-"""Living under launchd or systemd."""
+"""Installs Hostler as a launchd or systemd service, and does what those expect of it while it runs."""

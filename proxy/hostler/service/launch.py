@@ -1,4 +1,7 @@
-"""What a service manager must be told, because a service gets nothing of the shell that installed it."""
+"""The command and the environment with which a service manager runs Hostler.
+
+A service inherits nothing from the shell that installed it, so the variables that matter are copied at installation.
+"""
 
 import os
 import re
@@ -8,7 +11,8 @@ from pathlib import Path
 
 from ..config import ConfigError
 
-_FOLDERS = (
+# These hold paths. They are made absolute, because the service starts in another folder.
+_PATH_VARIABLES = (
     "HF_HOME",
     "HF_HUB_CACHE",
     "HUGGINGFACE_HUB_CACHE",
@@ -20,19 +24,44 @@ _FOLDERS = (
     "SSL_CERT_FILE",
     "SSL_CERT_DIR",
 )
-_GPUS = ("CUDA", "HIP", "ROCR", "GGML_VK")
-_PLAIN = ("LD_LIBRARY_PATH", "HF_HUB_OFFLINE", *(f"{kind}_VISIBLE_DEVICES" for kind in _GPUS))
-_PROXIES = [f"{kind}_proxy" for kind in ("http", "https", "all", "no")]  # a URL may hold a password
-_PRIVATE = ("HF_TOKEN", "HF_ENDPOINT", *_PROXIES, *map(str.upper, _PROXIES))
+
+# These are copied as they are.
+_OTHER_VARIABLES = (
+    "LD_LIBRARY_PATH",
+    "HF_HUB_OFFLINE",
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GGML_VK_VISIBLE_DEVICES",
+)
+
+# Downloads need these. The URLs count as secrets too, because a URL may hold a password.
+_PRIVATE_VARIABLES = (
+    "HF_TOKEN",
+    "HF_ENDPOINT",
+    "http_proxy",
+    "https_proxy",
+    "all_proxy",
+    "no_proxy",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+)
+
+_COMMENT_LINE = re.compile(rb"^\s*#.*", re.MULTILINE)
+_VARIABLE_REFERENCE = re.compile(rb"\$\{(\w+)\}")
 
 
 @dataclass(frozen=True)
 class Launch:
+    """How to run Hostler, in terms that suit any service manager."""
+
     command: tuple[str, ...]
-    environment: Mapping[str, str]  # goes in the service's file, which others can read
-    stop_seconds: int
+    environment: Mapping[str, str]  # It goes in the service's file, which other users can read.
+    stop_seconds: int  # how long Hostler may take to stop before it is killed
     home: Path
-    user: str | None = None  # for a system-wide service
+    user: str | None = None  # whom a system-wide service runs as
 
     def __post_init__(self) -> None:
         for text in (*self.command, *self.environment.values(), str(self.home)):
@@ -41,14 +70,30 @@ class Launch:
 
 
 def plain_variables() -> dict[str, str]:
-    folders = {name: str(Path(os.environ[name]).expanduser().absolute()) for name in _FOLDERS if os.environ.get(name)}
-    path = dict.fromkeys(each for each in os.get_exec_path() if each.startswith("/"))
-    return {"PATH": ":".join(path), **folders, **{name: os.environ[name] for name in _PLAIN if name in os.environ}}
+    """Returns the shell's variables that the service needs and that are not secret."""
+    absolute_folders = [folder for folder in os.get_exec_path() if folder.startswith("/")]
+    without_repeats = dict.fromkeys(absolute_folders)
+    variables = {"PATH": ":".join(without_repeats)}
+    for name in _PATH_VARIABLES:
+        if os.environ.get(name):
+            variables[name] = str(Path(os.environ[name]).expanduser().absolute())
+    for name in _OTHER_VARIABLES:
+        if name in os.environ:
+            variables[name] = os.environ[name]
+    return variables
 
 
 def private_variables(config: Path) -> dict[str, str]:
-    """Those that the config reads, and those that a download needs."""
-    data = config.read_bytes().replace(b"\0", b"") if config.is_file() else b""
-    data = re.sub(rb"(?m)^\s*#.*", b"", data)
-    names = (*(name.decode() for name in re.findall(rb"\$\{(\w+)\}", data)), *_PRIVATE)
-    return {name: os.environ[name] for name in names if name in os.environ and name != "PORT"}
+    """Returns the shell's variables that may be secret: those that the config uses, and those that downloads need."""
+    names = [*_variables_used_in(config), *_PRIVATE_VARIABLES]
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def _variables_used_in(config: Path) -> list[str]:
+    """Finds the `${NAME}`s in a config, outside its comment lines. `${PORT}` is left out, because Hostler sets it."""
+    if not config.is_file():
+        return []
+    # Without its zero bytes, the ASCII in a UTF-16 file reads the same as in UTF-8.
+    data = config.read_bytes().replace(b"\0", b"")
+    data = _COMMENT_LINE.sub(b"", data)
+    return [name.decode() for name in _VARIABLE_REFERENCE.findall(data) if name != b"PORT"]

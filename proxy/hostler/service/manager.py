@@ -1,4 +1,4 @@
-"""What a service manager is asked to do."""
+"""The interface that launchd and systemd are both used through."""
 
 import subprocess
 from abc import ABC, abstractmethod
@@ -11,44 +11,51 @@ from .launch import Launch
 
 @dataclass(frozen=True)
 class Manager(ABC):
-    system: bool
-    home: Path
+    """A service manager, for either one user's Hostler service or the system-wide one."""
+
+    system: bool  # The service is system-wide, so it starts at boot and not at login.
+    home: Path  # the home folder of the user whom the service runs as
 
     @property
     @abstractmethod
-    def file(self) -> Path: ...
+    def file(self) -> Path:
+        """The file that defines the service. The service is installed if it exists."""
 
     @property
     @abstractmethod
     def log(self) -> str:
-        """Where to find it."""
+        """Where a user finds the service's log: a path, or a command."""
 
     @abstractmethod
-    def render(self, launch: Launch) -> str: ...
+    def render(self, launch: Launch) -> str:
+        """Returns the text of the service's file."""
 
     @abstractmethod
     def start(self) -> None:
-        """Now and at each boot or login, in the place of one that runs."""
+        """Starts the service now and at each boot or login. If it is running, it is restarted."""
 
     @abstractmethod
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Stops the service, and unloads or disables it."""
 
     @abstractmethod
     def state(self) -> tuple[bool, str]:
-        """Whether it runs, and the manager's words for that."""
+        """Returns whether the service is running, and the manager's description of its state."""
 
-    def prepare(self) -> list[Path]:
-        """The files of the service's user that must be there before it starts."""
+    def required_files(self) -> list[Path]:
+        """Returns the files that must exist, and belong to the service's user, before the service starts."""
         return []
 
 
 def run(*command: str, may_fail: bool = False) -> str:
+    """Runs a service manager's command, and returns its output. With `may_fail`, a failure returns no output."""
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     except OSError:
-        raise ConfigError(
-            f"{command[0]} was not found. Name this machine's manager with --manager, or use --print."
-        ) from None
-    if result.returncode and not may_fail:
-        raise ConfigError(f"`{' '.join(command)}` failed: {result.stderr.strip() or result.returncode}")
-    return "" if result.returncode else result.stdout
+        message = f"{command[0]} was not found. Name this machine's manager with --manager, or use --print."
+        raise ConfigError(message) from None
+    if result.returncode == 0:
+        return result.stdout
+    if may_fail:
+        return ""
+    raise ConfigError(f"`{' '.join(command)}` failed: {result.stderr.strip() or result.returncode}")

@@ -1,4 +1,7 @@
-"""uvicorn's HTTP/1.1, with the limits that it lacks: on headers' size, and on clients that stop sending or reading."""
+"""uvicorn's HTTP/1.1 protocol, with limits on the headers' size and on clients that stop sending or reading.
+
+A request's *head* is its request line and its headers. httptools calls the `on_` methods as it parses.
+"""
 
 import asyncio
 import fcntl
@@ -7,7 +10,6 @@ import socket
 import sys
 import termios
 import weakref
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -20,21 +22,27 @@ from ..errors import HostlerError
 log = logging.getLogger("hostler")
 
 MAX_HEAD_BYTES = 64 * 2**10
-_SO_NWRITE = 0x1024  # macOS's
+_HEADER_PUNCTUATION_BYTES = len(": \r\n")
+_SO_NWRITE = 0x1024  # macOS's socket option for the number of unsent bytes, which Python doesn't name
 
 _TOO_LARGE = HostlerError(
-    431, "headers_too_large", f"The URL and headers are over {MAX_HEAD_BYTES >> 10} KiB. Send less."
+    431, "headers_too_large", f"The URL and headers are over {MAX_HEAD_BYTES // 1024} KiB. Send less."
 )
 _NOT_HTTP = HostlerError(
     400, "invalid_request", "That is not an HTTP/1.1 request. Hostler speaks http://, not https://."
 )
 
 
-class _Cork:
-    """Sends a reply's head together with the start of its body, which saves both ends a system call."""
+class _CorkedTransport:
+    """A transport that holds a reply's head back, and sends it together with the start of the body.
+
+    That saves both ends a system call. After that write it gives the request's cycle its real transport back.
+    """
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle, self._transport, self._head = weakref.proxy(cycle), cycle.transport, b""
+        self._cycle = weakref.proxy(cycle)  # The cycle refers to this object, so a strong reference would be circular.
+        self._transport = cycle.transport
+        self._head = b""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
@@ -48,81 +56,138 @@ class _Cork:
 
 
 class LimitedProtocol(HttpToolsProtocol):
-    _in_head = True
-    _head_bytes = 0  # what came while in the head, which may include some of the body
-    _sending: float | None = 0  # for how long the client has been at this request; None between requests
-    _unread = 0
-    _not_reading = 0.0
+    """One client's connection."""
 
-    def tick(self, seconds: float, patience: float) -> None:
-        """One sweep of all connections costs less than a timer for each request, and counts no time asleep."""
-        unread = self.transport.get_write_buffer_size()
-        unread += unread and self._in_kernel()
-        self._not_reading = self._not_reading + seconds if 0 < self._unread <= unread else 0
-        self._unread = unread
-        if self._not_reading > patience:
-            log.warning("dropped a client that read nothing for its `client_timeout` of %g s", patience)
-            self.transport.abort()
-        answering = self.pipeline or (self.cycle and not (self.cycle.more_body or self.cycle.response_complete))
-        if self._sending is not None and not answering:
-            self._sending += seconds
-            if self._sending > patience:
-                message = f"The request was not sent within {patience:g} s. Send it faster, or raise `client_timeout`."
-                self._refuse(HostlerError(408, "request_timeout", message))
+    # Whether the next bytes belong to a request's head, as opposed to its body.
+    _in_head = True
+    # The bytes that arrived while the head was being read. They may include the start of the body.
+    _head_bytes = 0
+    # How long the client has spent sending its current request. It is None between requests.
+    _sending_seconds: float | None = 0
+    # How much of the reply the client had not read at the last tick, and for how long that has not shrunk.
+    _unread_bytes = 0
+    _not_reading_seconds = 0.0
+
+    def tick(self, seconds: float, timeout: float) -> None:
+        """Counts `seconds` as having passed, and drops the client if it has stalled for longer than `timeout`.
+
+        The server ticks all its connections in one sweep. That costs less than a timer for each request, and it
+        doesn't count time for which the machine was asleep.
+        """
+        self._check_reading(seconds, timeout)
+        self._check_sending(seconds, timeout)
 
     def data_received(self, data: bytes) -> None:
-        self._sending = self._sending or 0
-        self._head_bytes += len(data) * self._in_head
+        if self._sending_seconds is None:
+            self._sending_seconds = 0
+        if self._in_head:
+            self._head_bytes += len(data)
         self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError:
             self._refuse(_NOT_HTTP)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            end_of_head = upgrade.args[0]
+            self._decline_upgrade(data[end_of_head:])
         if self._in_head and self._head_bytes > MAX_HEAD_BYTES:
             self._refuse(_TOO_LARGE)
 
     def on_headers_complete(self) -> None:
         if self._head_bytes > MAX_HEAD_BYTES:
-            self._head_bytes = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+            # That count may include some of the body, so the head is now measured exactly.
+            self._head_bytes = self._exact_head_bytes()
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._refuse(_TOO_LARGE)
-                raise _TOO_LARGE.with_traceback(None)  # stops the parser
-        if not self.parser.should_upgrade():
-            self._in_head, self._head_bytes = False, 0
-            super().on_headers_complete()
-            if self.scope["method"] == "POST" and not self.expect_100_continue:
-                self.cycle.transport = cast(asyncio.Transport, _Cork(self.cycle))
+                raise _TOO_LARGE.with_traceback(None)  # An exception is the only way to stop the parser.
+        if self.parser.should_upgrade():
+            return  # The parser raises HttpParserUpgrade next, and the request is then parsed again.
+        self._in_head = False
+        self._head_bytes = 0
+        super().on_headers_complete()
+        if self.scope["method"] == "POST" and not self.expect_100_continue:
+            self.cycle.transport = cast(asyncio.Transport, _CorkedTransport(self.cycle))
 
     def on_message_complete(self) -> None:
-        if not self._in_head:
-            self._in_head, self._sending = True, None
-            super().on_message_complete()
+        if self._in_head:
+            return  # This request offered an upgrade, so uvicorn has not seen it yet.
+        self._in_head = True
+        self._sending_seconds = None
+        super().on_message_complete()
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Some clients offer HTTP/2 with each request. llhttp would skip its body, so it is parsed again without."""
-        if self.parser.get_method() == b"CONNECT":
-            return self._refuse(_NOT_HTTP)
-        lines = [b"%b: %b\r\n" % each for each in self.headers if not each[0].endswith(b"connection")]
-        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.url, b"".join(lines))
-        self.parser, self._head_bytes = httptools.HttpRequestParser(self), 0
-        return self.data_received(head + rest)
+    def _check_reading(self, seconds: float, timeout: float) -> None:
+        """Drops a client that has stopped reading its reply."""
+        unread = self.transport.get_write_buffer_size()
+        if unread:
+            # A slow reader shrinks the kernel's queue long before it shrinks the transport's buffer.
+            unread += self._bytes_queued_in_kernel()
+        if 0 < self._unread_bytes <= unread:
+            self._not_reading_seconds += seconds
+        else:
+            self._not_reading_seconds = 0
+        self._unread_bytes = unread
+        if self._not_reading_seconds > timeout:
+            log.warning("dropped a client that read nothing for its `client_timeout` of %g s", timeout)
+            self.transport.abort()
 
-    def _in_kernel(self) -> int:
-        """A slow reader shrinks the kernel's queue long before the transport's."""
+    def _check_sending(self, seconds: float, timeout: float) -> None:
+        """Refuses a client that takes too long to send its request. Time spent waiting for a reply doesn't count."""
+        if self._sending_seconds is None or self._owes_reply():
+            return
+        self._sending_seconds += seconds
+        if self._sending_seconds > timeout:
+            message = f"The request was not sent within {timeout:g} s. Send it faster, or raise `client_timeout`."
+            self._refuse(HostlerError(408, "request_timeout", message))
+
+    def _owes_reply(self) -> bool:
+        """Whether a request has arrived in full and has not been answered in full."""
+        if self.pipeline:
+            return True
+        return bool(self.cycle) and not self.cycle.more_body and not self.cycle.response_complete
+
+    def _exact_head_bytes(self) -> int:
+        header_bytes = sum(len(name) + len(value) + _HEADER_PUNCTUATION_BYTES for name, value in self.headers)
+        return len(self.url) + header_bytes
+
+    def _decline_upgrade(self, after_head: bytes) -> None:
+        """Serves a request that offers another protocol as plain HTTP/1.1.
+
+        Some clients offer HTTP/2 with every request. The parser would skip such a request's body, so a new parser
+        reads the request again without the Connection header that makes the offer.
+        """
+        method = self.parser.get_method()
+        if method == b"CONNECT":
+            self._refuse(_NOT_HTTP)
+            return
+        lines = [b"%b %b HTTP/1.1\r\n" % (method, self.url)]
+        for name, value in self.headers:
+            if not name.endswith(b"connection"):  # The parser treats Proxy-Connection as Connection.
+                lines.append(b"%b: %b\r\n" % (name, value))
+        self.parser = httptools.HttpRequestParser(self)
+        self._head_bytes = 0
+        self.data_received(b"".join(lines) + b"\r\n" + after_head)
+
+    def _bytes_queued_in_kernel(self) -> int:
+        """Returns the size of the socket's send queue, or 0 if the system doesn't say."""
         connection = self.transport.get_extra_info("socket")
-        with suppress(OSError, ValueError):
+        try:
             if sys.platform == "darwin":
                 return int(connection.getsockopt(socket.SOL_SOCKET, _SO_NWRITE))
-            return int.from_bytes(fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
-        return 0
+            answer = fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(4))
+            return int.from_bytes(answer, sys.byteorder)
+        except (OSError, ValueError):
+            return 0
 
     def _refuse(self, error: HostlerError) -> None:
-        """It says why only to a client that has asked for something and has had no answer yet."""
-        asked = self._head_bytes if self._in_head else not self.cycle.response_started
-        if asked and not self.transport.is_closing():
+        """Closes the connection. The error is sent first if the client has begun a request that has no reply yet."""
+        awaits_reply = self._head_bytes > 0 if self._in_head else not self.cycle.response_started
+        if awaits_reply and not self.transport.is_closing():
             body = DEFAULT.error_body(error)
-            head = f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\ncontent-type: application/json\r\n"
-            self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode() + body)
+            head = (
+                f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
+                "content-type: application/json\r\n"
+                f"content-length: {len(body)}\r\n"
+                "connection: close\r\n\r\n"
+            )
+            self.transport.write(head.encode() + body)
         self.transport.close()

@@ -1,4 +1,4 @@
-"""Reads the config again on SIGHUP, and when its file changes."""
+"""Reloads the config on SIGHUP, and when its file changes."""
 
 import asyncio
 import logging
@@ -12,42 +12,57 @@ from ..config import ConfigError, Settings
 
 log = logging.getLogger("hostler")
 
-_LOOK_SECONDS = 0.4
+_POLL_SECONDS = 0.4
 
 
 class Reloader:
-    """It compares the file's bytes, which works however they were saved: in place, by a rename, behind a symlink."""
+    """Watches the config file, and hands each new version's settings to the server.
+
+    It polls the file's bytes, which works however they were saved: in place, by a rename, or behind a symlink. Create
+    it before the config is first loaded, so that no change can fall between the two.
+    """
 
     load: Callable[[], Settings]
+    """Loads and checks the settings. It must be set before `run` is called."""
 
     def __init__(self, file: Path) -> None:
-        """Make it before the first load, so that no change falls between the two."""
         self.file = file
-        self.problem: str | None = None  # with the file as it is now
-        self._asked = asyncio.Event()
-        self._seen = self._read()
+        self.problem: str | None = None  # why the file's current content was not adopted
+        self._requested = asyncio.Event()
+        self._last_tried = self._read()
 
     def ask(self) -> None:
-        self._asked.set()
+        """Requests a reload now, whether or not the file has changed."""
+        self._requested.set()
 
     async def run(self, adopt: Callable[[Settings], Awaitable[None]]) -> None:
-        last = self._seen
+        """Watches the file until it is cancelled, and calls `adopt` with the settings of each reload."""
+        previous = self._last_tried
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_SECONDS):
-                    await self._asked.wait()
-            asked = self._asked.is_set()
-            self._asked.clear()
-            previous, last = last, await asyncio.to_thread(self._read)
-            if asked or (last == previous and last != self._seen):  # else a save may be half done
-                self._seen = last
-                await self._reload(adopt, asked)
+            requested = await self._wait_for_next_poll()
+            content = await asyncio.to_thread(self._read)
+            # A save may be half done, so a change counts only once two polls in a row have read the same bytes.
+            has_changed = content != self._last_tried and content == previous
+            previous = content
+            if requested or has_changed:
+                self._last_tried = content
+                await self._reload(adopt, content, requested)
 
-    async def _reload(self, adopt: Callable[[Settings], Awaitable[None]], asked: bool) -> None:
+    async def _wait_for_next_poll(self) -> bool:
+        """Waits for the polling interval, or less if a reload is requested. Returns whether one was."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_SECONDS):
+                await self._requested.wait()
+        requested = self._requested.is_set()
+        self._requested.clear()
+        return requested
+
+    async def _reload(self, adopt: Callable[[Settings], Awaitable[None]], content: bytes, requested: bool) -> None:
+        """Loads and adopts the settings. If that fails, the old ones stay and `problem` says why."""
         try:
-            if not self._seen.strip() and not (asked and self.file.is_file()):  # it would drop every key
-                raise ConfigError(f"{self.file}: is empty, missing or unreadable. To use an empty one, send SIGHUP.")
-            await adopt(await asyncio.to_thread(self.load))
+            self._check_not_empty(content, requested)
+            settings = await asyncio.to_thread(self.load)
+            await adopt(settings)
         except (ConfigError, ModelError) as error:
             self.problem = str(error)
             log.error("the config was not reloaded, and the old one stays: %s", error)
@@ -58,8 +73,17 @@ class Reloader:
             self.problem = None
             log.info("the config was reloaded")
 
+    def _check_not_empty(self, content: bytes, requested: bool) -> None:
+        """Refuses an empty config, which would drop every API key, unless it exists and a reload was requested."""
+        if content.strip():
+            return
+        if requested and self.file.is_file():
+            return
+        raise ConfigError(f"{self.file}: is empty, missing or unreadable. To use an empty one, send SIGHUP.")
+
     def _read(self) -> bytes:
+        """Returns the file's bytes, or none if it can't be read. A pipe is left alone, as it can be read only once."""
         with suppress(OSError):
-            if self.file.is_file():  # a pipe can be read only once
+            if self.file.is_file():
                 return self.file.read_bytes()
         return b""
