@@ -4,84 +4,101 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..durations import parse_duration
 from .document import Value
 
-_AMOUNT = re.compile(r"(\d{1,15}(?:\.\d+)?|\.\d+)\s*([a-z%]*)\s*")
-_SECONDS = {
-    **dict.fromkeys(("ms", "msec", "msecs", "millisecond", "milliseconds"), 0.001),
-    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
-    **dict.fromkeys(("d", "day", "days"), 86400),
-    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400),
-}
-_NEVER = ("never", "forever", "infinite", "inf", ".inf")
-_BYTES = dict.fromkeys(("b", "byte", "bytes"), 1) | {
-    unit: base**power
-    for power, (metric, binary) in enumerate(
-        (("kilo", "kibi"), ("mega", "mebi"), ("giga", "gibi"), ("tera", "tebi")), 1
-    )
-    for base, units in (
-        (1000, (f"{metric[0]}b", f"{metric}byte", f"{metric}bytes")),
-        (1024, (metric[0], f"{metric[0]}i", f"{metric[0]}ib", f"{binary}byte", f"{binary}bytes")),
-    )
-    for unit in units
+# Three digits after a point are refused, because 32.000 means thirty-two thousand in many countries.
+_WHOLE_NUMBER = re.compile(r"(?P<number>\d{1,12})(?:\.00?)?\s*(?P<kilo>k?)")
+_SIZE = re.compile(r"(?P<number>\d{1,15}(?:\.\d+)?|\.\d+)\s*(?P<unit>[a-z%]+)")
+_BYTES_PER_UNIT = {
+    **dict.fromkeys(("b", "byte", "bytes"), 1),
+    **dict.fromkeys(("kb", "kilobyte", "kilobytes"), 1000),
+    **dict.fromkeys(("mb", "megabyte", "megabytes"), 1000**2),
+    **dict.fromkeys(("gb", "gigabyte", "gigabytes"), 1000**3),
+    **dict.fromkeys(("tb", "terabyte", "terabytes"), 1000**4),
+    **dict.fromkeys(("k", "ki", "kib", "kibibyte", "kibibytes"), 1024),
+    **dict.fromkeys(("m", "mi", "mib", "mebibyte", "mebibytes"), 1024**2),
+    **dict.fromkeys(("g", "gi", "gib", "gibibyte", "gibibytes"), 1024**3),
+    **dict.fromkeys(("t", "ti", "tib", "tebibyte", "tebibytes"), 1024**4),
 }
 
 
 @dataclass(frozen=True)
 class Percent:
+    """A share of the machine's memory, above 0 and up to 100."""
+
     value: float
 
 
 def whole(least: int, most: int) -> Callable[[Value], int]:
+    """Returns a reader of a whole number within these bounds. A `k` multiplies by 1,024."""
+
     def read(value: Value) -> int:
-        match = re.fullmatch(r"(\d{1,12})(?:\.0+)?\s*(k?)", _spelt(value))
-        number = int(match[1]) * (1024 if match[2] else 1) if match and not re.search(r"\.\d{3}", match[0]) else None
-        if number is None or not least <= number <= most:
-            value.fail(f"{value.text()!r} is not a whole number from {least} to {most}.")
+        problem = f"{value.text()!r} is not a whole number from {least} to {most}."
+        match = _WHOLE_NUMBER.fullmatch(_normalized(value))
+        if match is None:
+            value.fail(problem)
+        number = int(match["number"])
+        if match["kilo"]:
+            number *= 1024
+        if not least <= number <= most:
+            value.fail(problem)
         return number
 
     return read
 
 
 def or_auto(read: Callable[[Value], int]) -> Callable[[Value], int | None]:
-    return lambda value: None if _spelt(value) == "auto" else read(value)
+    """Returns a reader that also takes `auto`, which it reads as None."""
+    return lambda value: None if _normalized(value) == "auto" else read(value)
 
 
 def duration(value: Value) -> float:
-    """In seconds; `never` is infinity."""
-    text = re.sub(r"(?<=[a-z]),? +(?:and +)?(?=\d)", "", _spelt(value))
-    if text in _NEVER:
-        return float("inf")
-    parts = _AMOUNT.findall(text)
-    if _AMOUNT.sub("", text) or any(unit not in _SECONDS or (not unit and len(parts) > 1) for _, unit in parts):
+    """Reads a duration, in seconds. `never` is infinity."""
+    seconds = parse_duration(_normalized(value))
+    if seconds is None:
         value.fail(f"{value.text()!r} is not a duration. Write it like 30s, 15m, 1h30m or never.")
-    return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+    return seconds
 
 
 def timeout(value: Value) -> float:
-    return duration(value) or value.fail("0 could mean at once or never. Write a duration such as 30s, or never.")
+    """Reads a duration that may not be 0."""
+    seconds = duration(value)
+    if seconds == 0:
+        value.fail("0 could mean at once or never. Write a duration such as 30s, or never.")
+    return seconds
 
 
 def size(value: Value) -> int:
-    """In bytes."""
-    text = _spelt(value)
-    match = _AMOUNT.fullmatch(text)
-    if text not in ("0", "off", "false", "no") and (match is None or match[2] not in _BYTES):
+    """Reads a size, in bytes."""
+    text = _normalized(value)
+    if text in ("0", "off", "false", "no"):
+        return 0
+    match = _SIZE.fullmatch(text)
+    if match is None or match["unit"] not in _BYTES_PER_UNIT:
         value.fail(f"{value.text()!r} is not a size. Give it a unit, like 512MiB or 24GiB.")
-    return int(float(match[1]) * _BYTES.get(match[2], 0)) if match else 0
+    return int(float(match["number"]) * _BYTES_PER_UNIT[match["unit"]])
 
 
 def budget(value: Value) -> int | Percent | None:
-    text = _spelt(value)
-    match = _AMOUNT.fullmatch(text)
-    if match and match[2] == "%":
-        return Percent(float(match[1])) if 0 < float(match[1]) <= 100 else value.fail("must be from 1% to 100%.")
-    return None if text == "auto" else size(value) or value.fail("leaves no room for a model. Write auto, or a size.")
+    """Reads the memory budget: a size, a percentage, or None for `auto`."""
+    text = _normalized(value)
+    if text == "auto":
+        return None
+    match = _SIZE.fullmatch(text)
+    if match and match["unit"] == "%":
+        percent = float(match["number"])
+        if not 0 < percent <= 100:
+            value.fail("must be from 1% to 100%.")
+        return Percent(percent)
+    if size(value) == 0:
+        value.fail("leaves no room for a model. Write auto, or a size.")
+    return size(value)
 
 
-def _spelt(value: Value) -> str:
-    """In lower case, and without separators of thousands."""
+def _normalized(value: Value) -> str:
+    """Returns the text in lower case, and without separators of thousands."""
     text = re.sub(r"(?<=\d)_(?=\d)", "", value.text().lower())
-    return text if text.startswith("0,") else re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)
+    if text.startswith("0,"):  # This is a decimal comma. It stays, so that the number is refused.
+        return text
+    return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)

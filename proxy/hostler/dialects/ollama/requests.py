@@ -1,13 +1,13 @@
 """Ollama's requests in OpenAI's terms."""
 
 import math
-import re
 from functools import partial
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from ...durations import parse_duration
 from ...errors import bad_request
 from ...relay import LOAD, Call
 from ..body import read_as
@@ -20,8 +20,6 @@ from .replies import EmbedWriter, Lines, LoadWriter
 # The others are about loading, such as `num_ctx`. That is the config's business, and must never force a reload.
 _OPTIONS = "temperature top_p top_k min_p typical_p seed stop repeat_penalty repeat_last_n presence_penalty"
 _OPTIONS += " frequency_penalty mirostat mirostat_tau mirostat_eta"
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
-_AMOUNT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)(ns|us|µs|ms|s|m|h|$)")
 _IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by how their base64 begins
 
 
@@ -171,11 +169,14 @@ def _image(data: str) -> Image:
 
 
 def _seconds(keep_alive: float | str | None) -> float | None:
-    """Seconds, or a duration as Go writes it. A negative one is for ever."""
+    """Returns `keep_alive` in seconds. It is a number or a duration, and a negative one means forever."""
     if isinstance(keep_alive, str):
         text = keep_alive.removeprefix("-")
-        if not text or len(text) > 50 or _AMOUNT.sub("", text):
+        unit = "" if text[-1:].isalpha() else "s"  # The last number may leave out its unit, as in `1m30`.
+        seconds = parse_duration(text + unit) if len(text) <= 50 else None
+        if seconds is None:
             raise bad_request("`keep_alive` must be a number of seconds, or a duration such as 10m.", "keep_alive")
-        seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in _AMOUNT.findall(text))
-        keep_alive = seconds if text == keep_alive else -seconds
-    return math.inf if keep_alive is not None and not 0 <= keep_alive < 1e9 else keep_alive
+        keep_alive = -seconds if keep_alive.startswith("-") else seconds
+    if keep_alive is None or 0 <= keep_alive < 1e9:
+        return keep_alive
+    return math.inf
