@@ -180,14 +180,105 @@ models:
         CLEAN.replace("  ", "\xa0\xa0").replace(": ", "\xa0:\xa0"),
         CLEAN.replace("    aliases", "\taliases"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", " \t\xa0\n"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.encode("cp1252"),
         CLEAN.replace("[", "").replace("]", ""),
         f"---{CLEAN}...",
     ],
-    ids=["tabs", "tabs then spaces", "inner tabs", "pasted", "one tab", "CR", "cp1252", "no brackets", "markers"],
+    ids=[
+        "tabs",
+        "tabs then spaces",
+        "inner tabs",
+        "pasted",
+        "one tab",
+        "CR",
+        "trailing blanks",
+        "UTF-16 BE",
+        "cp1252",
+        "no brackets",
+        "markers",
+    ],
 )
 def test_however_it_was_saved_it_means_the_same(read, saved):
     assert read(saved).models == read(CLEAN).models
+
+
+@pytest.mark.parametrize("style", ["|", ">", "|-", "> # A comment of YAML's."])
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        (["# --mlock", "--port 1"], ["--port", "1"]),
+        (["-t 4 # It's \u2014all \u201cfine\u201d && $HOME ${UNSET}", "-v"], ["-t", "4", "-v"]),
+        (["-a \\", "  # --mlock \\", "-b \\ ", "-c"], ["-a", "-b", "-c"]),
+        (["#", "-a", "# -a", "", "-b\t#\tc", "-c\xa0#\xa0d"], ["-a", "-b", "-c"]),
+        (["--color=#fff a#b ''#c"], ["--color=#fff", "a#b", "#c"]),
+        (["\"#x\" 'a # b' \\#y a\\ #b"], ["#x", "a # b", "#y", "a #b"]),
+        (['a\\" # b"', "-c"], ['a"', "-c"]),
+    ],
+)
+def test_a_command_drops_comments_as_a_shell_would(read, style, lines, words):
+    block = "".join(f"      {line}\n" for line in ["srv", *lines])
+    settings = read(f"models:\n  m:\n    command: {style}\n{block}")
+    assert settings.models["m"].variants[0].command == ("srv", *words)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("args: '-t 4 # -v'", ("-t", "4")),
+        ('args: "-a # one\n    # -b\n    -c"', ("-a", "-c")),
+        ('args: "-a # one\\n-c"', ("-a", "-c")),
+        ("args: >\n    -p 'a\n    #b' # c\n    -d", ("-p", "a #b", "-d")),
+        ("args: |\n    # -v", ()),
+        ("args: ['#x', '-a # b']", ("#x", "-a # b")),
+        ("env: |\n    A=#1 # Or this, B=2\n    # C=3\n    D='#4'", {"A": "#1", "D": "#4"}),
+        ("env: ['A=1 # b']", {"A": "1 # b"}),
+        ("env:\n    A: |\n      # Title\n", {"A": "# Title\n"}),
+    ],
+)
+def test_only_a_line_of_args_or_env_has_comments(read, line, expected):
+    assert getattr(read(f"defaults:\n  {line}").defaults, line.partition(":")[0]) == expected
+
+
+def test_a_comment_in_a_command_may_be_in_another_encoding(read):
+    text = "models:\n  m:\n    command: |\n      srv # caf\u00e9\n      -v"
+    assert read(text.encode("latin-1")).models["m"].variants[0].command == ("srv", "-v")
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=["LF", "CRLF", "CR"])
+@pytest.mark.parametrize("indent", ["  ", "\t", "\xa0\xa0"], ids=["spaces", "tabs", "no-break spaces"])
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["|", "User: "], "User: \n"),
+        (["|-", "a\t", "  ", "b\xa0"], "a\t\n  \nb\xa0"),
+        (["|-", "a", "\tb", "\xa0c,\xa0d\xa0e"], "a\n\tb\n\xa0c,\xa0d\xa0e"),
+        (["|-", "    ", "a"], "\na"),
+        ([">-", "a ", "b"], "a  b"),
+        (['"a,\xa0b\xa0: c\xa0d "'], "a,\xa0b\xa0: c\xa0d "),
+        (["'\xa0a\tb-\xa0'"], "\xa0a\tb-\xa0"),
+        (["a\tb,\xa0c"], "a\tb,\xa0c"),
+    ],
+)
+def test_a_value_arrives_as_written(read, line_end, indent, lines, expected):
+    value = f"\n{indent * 3}".join(lines)
+    text = f"defaults:\n{indent}env:\n{indent * 2}A: {value}\n"
+    assert read(text.replace("\n", line_end)).defaults.env == {"A": expected}
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ("-p \"a,\xa0b\" 'c\xa0d\te'", ("-p", "a,\xa0b", "c\xa0d\te")),
+        ("|\n    -p 'User: \n    Bot: '", ("-p", "User: \nBot: ")),
+        ("|\n    -a \\\xa0\n    \xa0\xa0-b\xa0\n", ("-a", "-b")),
+        ("-p a\\ \\ b", ("-p", "a  b")),
+        ("\n  - --threads\t8\n  - -p 'a,\xa0b'", ("--threads", "8", "-p", "a,\xa0b")),
+    ],
+)
+def test_an_argument_arrives_as_written(read, args, expected):
+    assert read(f"defaults:\n  args: {args}").defaults.args == expected
 
 
 def test_a_variable_added_to_the_services_file_is_seen_at_the_next_reading(read, tmp_path, monkeypatch):
@@ -273,7 +364,11 @@ def test_an_argument_can_name_a_file_beside_the_config(read, tmp_path):
         ("servers:\n  s: {api_key: k}", "2: servers.s: needs a `url`"),
         ("version: 2\nnew_key: 1", "1: version: .*Upgrade"),
         ("defaults: &a\n  <<: *a", ".*merges itself"),
-        ("defaults:\n  args: -t\xa04", "2: holds a no-break space"),
+        ("defaults:\n  args: -t\xa04", "2: defaults.args: holds a no-break space"),
+        ("defaults:\n  args: >\n    -a\n    -t\xa04\n    -b", "4: defaults.args: holds a no-break space"),
+        ("models:\n  m: My\xa0Models/m.gguf", "2: models.m: holds a no-break space"),
+        ("models:\n  m:\n    command: |\n      # srv", "3: models.m.command: is empty"),
+        ("swap_after: 1h30", "1: swap_after: .*not a duration"),
         (b"\nmodels: {m: caf\xe9}", "2: is not UTF-8"),
     ],
 )

@@ -1,81 +1,106 @@
-"""Readers for what a program is started with, which is often pasted from a shell. No shell runs it."""
+"""Readers for `command`, `args` and `env`. They are often pasted from a shell, but no shell runs them."""
 
 import os
 import re
 import shlex
 
-from .document import Value
+from .document import QUOTED, Value
 
-_QUOTED = r"""(?:'[^']*'|"(?:\\.|[^"\\])*")"""
-_CONTINUATION = re.compile(rf"({_QUOTED})|(?<=\s)\\\s")
-# An item that is more than one argument, though a sentence may begin with a single dash too.
-_FLAGS_AND_VALUES = re.compile(
-    rf"""(?:--|[\u2013\u2014]+)[a-zA-Z][\w-]*(?: .*)?|(?:--?[a-zA-Z][\w-]*(?: +(?:[^\s'"]+|{_QUOTED}))?(?: +|$))++"""
+# The next piece of a line. A no-break space belongs to a word only if it is inside it.
+_PIECE = re.compile(
+    rf"""
+      (?P<comment> \# .* )
+    | (?P<continuation> (?<=\s) \\ \s )
+    | (?P<word> (?: (?: {QUOTED} | \\[\s\S] | [^ \t\r\n\xa0] ) (?: (?<=\S) \xa0+ (?=[^\s\#]) )? )+ )
+    """,
+    re.VERBOSE,
 )
+# A list's item that holds several arguments. A sentence may begin with one dash too, so that form is stricter.
+_LONG_FLAG_AND_VALUES = re.compile(r"(?:--|[\u2013\u2014]+)[a-zA-Z][\w-]*(?: .*)?")
+_FLAGS_WITH_ONE_VALUE_EACH = re.compile(rf"""(?:--?[a-zA-Z][\w-]*(?: +(?:[^\s'"]+|{QUOTED}))?(?: +|$))++""")
+# These are looked for in a line whose quoted parts have each become ''.
 _MISTAKES = {
     re.compile(r"(?:^|\s)[\u2013\u2014]+[a-z]"): "has a long dash, as some editors type them. Use - or -- instead.",
     re.compile(r"(?:^|[\s=])[\u201c\u201e\u2018]"): 'has a curly quote, as some editors type them. Use " instead.',
-    re.compile(r"\{\s*\0\s*:"): "holds JSON, which would lose its quotes. Put single quotes around it.",
+    re.compile(r"\{\s*''\s*:"): "holds JSON, which would lose its quotes. Put single quotes around it.",
 }
 _OPERATORS = {"|", "&&", "||", ";", ">", "2>&1", "&"}
-_SHELLS = ("sh", "bash", "zsh", "dash", "ksh", "fish", "ssh")  # which read the variables of their later words
+_SHELLS = ("sh", "bash", "zsh", "dash", "ksh", "fish", "ssh")  # These read the variables in their own arguments.
 
 
 def arguments(value: Value) -> tuple[str, ...]:
-    return tuple(_located(value, word) for word in _words(value))
+    """Reads a program's arguments."""
+    return tuple(_resolve_path(value, word) for word in _words(value))
 
 
 def command(value: Value) -> tuple[str, ...]:
-    program, *rest = _words(value) or value.fail("is empty. Name a program.")
-    if not value.is_list and (operators := _OPERATORS.intersection(rest)):
+    """Reads a program and its arguments. A program's relative path starts at the config's folder."""
+    words = _words(value)
+    if not words:
+        value.fail("is empty. Name a program.")
+    program, *rest = words
+    operators = _OPERATORS.intersection(rest)
+    if operators and not value.is_list:
         value.fail(f"no shell runs this, so `{min(operators)}` has no meaning. Wrap it in sh -c '...'.")
-    program = str((value.file.parent / program).absolute()) if "/" in program else program
-    return program, *(_located(value, word) for word in rest)
+    if "/" in program:
+        program = str((value.file.parent / program).absolute())
+    return program, *(_resolve_path(value, word) for word in rest)
 
 
 def environment(value: Value) -> dict[str, str]:
-    """A mapping, or a list or a line of NAME=value."""
-    if value.is_mapping:
-        pairs = [(item, name, item.literal()) for name, item in value.entries().items()]
-    else:
-        pairs = [(item, *_assignment(word)) for item in value.items() for word in _assignments(item, item is value)]
-    for item, name, text in pairs:
+    """Reads environment variables from a mapping, or from a list or a line of NAME=value."""
+    variables = {}
+    for item, name, text in _assignments(value):
         if not re.fullmatch(r"[^\d=\s][^=\s]*", name):
             item.fail("is not a variable's name and value. Write NAME: value, in quotes if the value has a comma.")
         item.refuse_shell_variable(text)
-    return {name: _expanded(item, text) for item, name, text in pairs}
+        variables[name] = _expand(item, text)
+    return variables
 
 
-def _assignments(item: Value, is_line: bool) -> list[str]:
-    if not is_line:
-        return [item.literal().removeprefix("export ")]
-    if re.search(r"[,;]\s+\w+=", re.sub(_QUOTED, "", item.literal())):
-        item.fail("has a , or ; between its variables. Part them with spaces alone.")
-    return [word for word in _split(item) if word != "export"]
-
-
-def _assignment(word: str) -> tuple[str, str]:
-    """Without an = it has no name."""
-    name, equals, text = word.partition("=")
-    return name if equals else "", text
+def _assignments(value: Value) -> list[tuple[Value, str, str]]:
+    """Returns each variable's place, name and text. The name is empty where the = is missing."""
+    if value.is_mapping:
+        return [(item, name, item.literal()) for name, item in value.entries().items()]
+    assignments = []
+    for item in value.items():
+        if value.is_list:
+            words = [re.sub(r"^export[ \t]", "", item.literal())]
+        elif re.search(r"[,;]\s+\w+=", re.sub(QUOTED, "", _shell_line(item))):
+            item.fail("has a , or ; between its variables. Part them with spaces alone.")
+        else:
+            words = [word for word in _split(item) if word != "export"]
+        for word in words:
+            name, equals, text = word.partition("=")
+            assignments.append((item, name if equals else "", text))
+    return assignments
 
 
 def _words(value: Value) -> list[str]:
-    """A list, or one line that is split as a shell would. Variables are read after the split."""
+    """Returns the words of a list or a line. Variables are read after the split, so a space in one splits nothing."""
     words: list[str] = []
-    for item in value.items() if value.is_list else [value]:
-        is_line = item is value or (item.is_plain and _FLAGS_AND_VALUES.fullmatch(item.literal()))
+    items = value.items() if value.is_list else [value]
+    for item in items:
+        is_line = not value.is_list or _holds_several_arguments(item)
         for word in _split(item) if is_line else [item.literal()]:
-            is_quoted = is_line and f"'{word}'" in item.literal()
-            if not (is_quoted or any(earlier.rpartition("/")[2] in _SHELLS for earlier in words)):
+            is_single_quoted = is_line and f"'{word}'" in item.literal()
+            follows_shell = any(earlier.rpartition("/")[2] in _SHELLS for earlier in words)
+            if not is_single_quoted and not follows_shell:
                 item.refuse_shell_variable(word)
-            words.append(_expanded(item, word))
+            words.append(_expand(item, word))
     return words
 
 
+def _holds_several_arguments(item: Value) -> bool:
+    """Tells whether a list's item is unquoted flags with their values, such as `--threads 8`."""
+    text = item.literal().replace("\t", " ")
+    return item.is_plain and bool(_LONG_FLAG_AND_VALUES.fullmatch(text) or _FLAGS_WITH_ONE_VALUE_EACH.fullmatch(text))
+
+
 def _split(value: Value) -> list[str]:
-    line = _CONTINUATION.sub(lambda match: match[1] or " ", value.literal())
-    unquoted = re.sub(_QUOTED, "\0", line)
+    """Splits a line into words as a shell would, and refuses what editors and pasting tend to break."""
+    line = _shell_line(value)
+    unquoted = re.sub(QUOTED, "''", line)
     for pattern, problem in _MISTAKES.items():
         if pattern.search(unquoted):
             value.fail(problem)
@@ -85,13 +110,36 @@ def _split(value: Value) -> list[str]:
         value.fail(f"{str(error).lower()}. Check its quotes.")
 
 
-def _expanded(value: Value, word: str) -> str:
+def _shell_line(value: Value) -> str:
+    """Returns the words as one line, with their quotes, but without comments and the backslashes that join lines.
+
+    shlex can't drop the comments, because it also takes the # of `--color=#fff` for the start of one.
+    """
+    text = value.literal()
+    words = []
+    position = 0
+    while piece := _PIECE.search(text, position):
+        position = piece.end()
+        if piece["comment"]:  # It ends with its line of the file, even if YAML has joined the next line to it.
+            later_ends = [end for end in value.line_ends() if end > piece.start()]
+            position = min([piece.end(), *later_ends])
+        elif piece["word"]:
+            value.refuse_no_break_space(piece.start(), piece.end())
+            words.append(piece["word"])
+    return " ".join(words)
+
+
+def _expand(value: Value, word: str) -> str:
+    """Reads a word's variables and its leading ~/. ${PORT} stays, to be filled in when the program starts."""
     word = value.expand(word, keep="PORT")
     return os.path.expanduser(word) if word.startswith("~/") else word  # noqa: PTH111
 
 
-def _located(value: Value, word: str) -> str:
-    """The path of what is beside the config and not at hand. A folder needs its ./, or it may be a model's name."""
+def _resolve_path(value: Value, word: str) -> str:
+    """Returns the full path if a word names something beside the config, and nothing in the working directory."""
+    if not re.search(r"[./]", word) or os.path.lexists(word):
+        return word
     beside = (value.file.parent / word).absolute()
-    there = os.path.lexists if word.startswith(("./", "../")) else os.path.isfile
-    return str(beside) if re.search(r"[./]", word) and there(beside) and not os.path.lexists(word) else word
+    # A folder counts only with ./ or ../ before it, because a model's name may be a folder's name too.
+    exists = os.path.lexists if word.startswith(("./", "../")) else os.path.isfile
+    return str(beside) if exists(beside) else word
