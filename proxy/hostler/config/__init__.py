@@ -1,4 +1,8 @@
-"""YAML to frozen, typed settings."""
+"""Reads the YAML config into frozen, typed settings.
+
+`file` parses the file into a tree of `document.Value`. `reader` walks that tree, and hands each value to the reader
+that its field in `settings` names. Those readers are in `amounts`, `shell` and `types`.
+"""
 
 from .amounts import Percent
 from .error import ConfigError

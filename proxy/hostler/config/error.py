@@ -1,2 +1,5 @@
+"""The error that a bad config raises."""
+
+
 class ConfigError(Exception):
-    """Names the file, the line, the key and the likely fix."""
+    """A mistake in the config. Its message names the file, the line, the key and the likely fix."""

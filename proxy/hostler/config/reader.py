@@ -1,4 +1,4 @@
-"""From a config file to settings."""
+"""Finds the config file, and builds the settings from its values."""
 
 import os
 import re
@@ -10,13 +10,14 @@ from typing import Any
 
 from hostler_backends.models.source import parse_source, source_name
 
-from . import amounts, types
+from . import types
 from .document import Value, suggest
 from .file import read_document
 from .settings import FORMAT_VERSION, ModelSettings, ServerSettings, Settings, Tuning, VariantSettings
 
-_KINDS = ("source", "command", "server")
-_HOMES = {
+_VARIANT_KINDS = ("source", "command", "server")
+_SECTIONS = ("defaults", "models", "servers")
+_WHERE_KEYS_BELONG = {
     Settings: "at the top level",
     Tuning: "under `defaults`, a model or a variant",
     VariantSettings: "on a variant",
@@ -26,24 +27,34 @@ _HOMES = {
 
 
 def load_settings(given: Path | None, only: Collection[str] | None = None) -> Settings:
-    """Reads the given file, else $HOSTLER_CONFIG, else the usual one if it exists. `only` names top-level keys."""
+    """Reads the given file, else $HOSTLER_CONFIG, else the usual one if it exists.
+
+    With `only`, just those top-level keys are read, so that a mistake in another one does no harm.
+    """
     file = config_file(given)
-    if not (given or os.environ.get("HOSTLER_CONFIG") or os.path.lexists(file)):
+    is_named = given or os.environ.get("HOSTLER_CONFIG")
+    if not is_named and not os.path.lexists(file):
         return Settings()
     entries = read_document(file).entries()
-    wanted = (name for name in entries if (not name.startswith("x-") if only is None else name in only))
-    return _Reader().settings(file, {name: entries[name] for name in wanted})
+    if only is None:
+        only = [name for name in entries if not name.startswith("x-")]
+    return _settings(file, {name: value for name, value in entries.items() if name in only})
 
 
 def config_file(given: Path | None) -> Path:
+    """Returns the path of the config, which need not exist."""
     if named := given or os.environ.get("HOSTLER_CONFIG"):
         return Path(os.path.expanduser(named))  # noqa: PTH111
     return usual_config(Path(os.path.expanduser("~")))  # noqa: PTH111
 
 
 def usual_config(home: Path) -> Path:
+    """Returns the path of a user's config.yaml, or of their config.yml if only that exists."""
     usual = home / ".config/hostler/config.yaml"
-    return next(filter(os.path.lexists, (usual, usual.with_suffix(".yml"))), usual)
+    for file in (usual, usual.with_suffix(".yml")):
+        if os.path.lexists(file):
+            return file
+    return usual
 
 
 def with_sources(settings: Settings, sources: list[str]) -> Settings:
@@ -59,104 +70,134 @@ def with_sources(settings: Settings, sources: list[str]) -> Settings:
 
 
 def inherit(defaults: Tuning, **own: Any) -> VariantSettings:
-    """A variant that no config entry describes."""
+    """Returns the settings of a variant that the config doesn't list: the defaults, with `own` over them."""
     return VariantSettings(**vars(defaults) | own, inherited=frozenset(vars(defaults)))
 
 
 @cache
 def keys_of(kind: type) -> dict[str, types.Reader[Any]]:
-    return {field.name: reader for field in fields(kind) for reader in getattr(field.type, "__metadata__", ())}
+    """Returns the config keys of a settings class, each with the reader that its field is annotated with."""
+    return {field.name: field.type.__metadata__[0] for field in fields(kind) if hasattr(field.type, "__metadata__")}
 
 
-def _refuse_as_names(entries: Mapping[str, Value], kind: type) -> None:
-    """A setting that is indented one level too little would pass for a model or a server."""
+def _settings(file: Path, entries: Mapping[str, Value]) -> Settings:
+    # The version comes first, because a newer config may have keys that are unknown here.
+    if "version" in entries and keys_of(Settings)["version"](entries["version"]) > FORMAT_VERSION:
+        entries["version"].fail(f"this Hostler reads version {FORMAT_VERSION}. Upgrade Hostler.")
+    top_level = _read_keys(entries, Settings, also=_SECTIONS)
+    sections = {name: entries[name].entries() if name in entries else {} for name in _SECTIONS}
+    defaults = _read_keys(sections["defaults"], Tuning)
+    _refuse_keys_as_names(sections["models"], Tuning)
+    _refuse_keys_as_names(sections["servers"], ServerSettings)
+    servers = {name: _server(value) for name, value in sections["servers"].items()}
+    model_reader = _ModelReader(sections["models"], servers)
+    return Settings(
+        **top_level,
+        defaults=Tuning(**defaults),
+        models={name: model_reader.model(name, value, defaults) for name, value in sections["models"].items()},
+        servers=servers,
+        file=file,
+        listen_place=entries["listen"].place if "listen" in entries else "listen",
+    )
+
+
+def _read_keys(entries: Mapping[str, Value], *kinds: type, also: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Reads the keys of these settings classes, and refuses any other. The caller reads those in `also` itself."""
+    readers: dict[str, types.Reader[Any]] = {}
+    for kind in kinds:
+        readers |= keys_of(kind)
+    known = [*readers, *also]
     for name, value in entries.items():
-        is_word = value.is_plain and not re.search(r"[./~$]", value.literal())
-        if is_word and name in keys_of(kind):
-            value.fail(f"this key belongs {_HOMES[kind]}. Indent it under a name.")
+        if name not in known:
+            value.fail(_unknown_key(name, known))
+    if "api_keys" in entries and entries["api_keys"].is_null:
+        entries["api_keys"].fail("is empty, which would let everyone in. List a key, or write [].")
+    return {name: readers[name](value) for name, value in entries.items() if name in readers and not value.is_null}
 
 
-class _Reader:
-    def __init__(self) -> None:
-        self._servers: dict[str, ServerSettings] = {}
-        self._names: dict[str, str] = {}  # every name and alias, and its model
+def _unknown_key(name: str, known: list[str]) -> str:
+    """Words the error for a key that is misplaced or misspelt."""
+    for kind, where in _WHERE_KEYS_BELONG.items():
+        if name in keys_of(kind):
+            problem = f"this key belongs {where}."
+            if f"{name}s" in known:  # `api_key` at the top level was probably meant as `api_keys`.
+                problem += f" {suggest(name, known)}"
+            return problem
+    return f"unknown key. {suggest(name, known)}"
 
-    def settings(self, file: Path, entries: Mapping[str, Value]) -> Settings:
-        if "version" in entries and amounts.whole(1, 1000)(entries["version"]) > FORMAT_VERSION:
-            entries["version"].fail(f"this Hostler reads version {FORMAT_VERSION}. Upgrade Hostler.")
-        top = self._read(entries, Settings, also=("defaults", "models", "servers"))
-        defaults, models, servers = (
-            entries[name].entries() if name in entries else {} for name in ("defaults", "models", "servers")
-        )
-        inherited = self._read(defaults, Tuning)
-        _refuse_as_names(models, Tuning)
-        _refuse_as_names(servers, ServerSettings)
-        self._servers = {name: self._server(value) for name, value in servers.items()}
-        self._names = {name: name for name in models}
-        return Settings(
-            **top,
-            defaults=Tuning(**inherited),
-            models={name: self._model(name, value, inherited) for name, value in models.items()},
-            servers=self._servers,
-            file=file,
-            listen_place=entries["listen"].place if "listen" in entries else "listen",
-        )
 
-    def _read(self, entries: Mapping[str, Value], *kinds: type, also: tuple[str, ...] = ()) -> dict[str, Any]:
-        readers = {name: reader for kind in kinds for name, reader in keys_of(kind).items()}
-        for name, value in entries.items():
-            if name not in readers and name not in also:
-                home = next((where for kind, where in _HOMES.items() if name in keys_of(kind)), None)
-                fix = suggest(name, [*readers, *also])
-                if home:
-                    value.fail(f"this key belongs {home}. {fix if f'{name}s' in readers else ''}".strip())
-                value.fail(f"unknown key. {fix}")
-        if "api_keys" in entries and entries["api_keys"].is_null:
-            entries["api_keys"].fail("is empty, which would let everyone in. List a key, or write [].")
-        return {name: readers[name](value) for name, value in entries.items() if name in readers and not value.is_null}
+def _refuse_keys_as_names(entries: Mapping[str, Value], kind: type) -> None:
+    """Fails for a setting that is indented one level too little, and so would pass for a model or a server."""
+    for name, value in entries.items():
+        is_bare_word = value.is_plain and not re.search(r"[./~$]", value.literal())
+        if is_bare_word and name in keys_of(kind):
+            value.fail(f"this key belongs {_WHERE_KEYS_BELONG[kind]}. Indent it under a name.")
 
-    def _server(self, value: Value) -> ServerSettings:
-        if not value.is_mapping:
-            return ServerSettings(url=types.url(value))
-        values = self._read(value.entries(), ServerSettings)
-        return ServerSettings(**values) if "url" in values else value.fail("needs a `url`.")
 
-    def _model(self, name: str, value: Value, defaults: dict[str, Any]) -> ModelSettings:
+def _server(value: Value) -> ServerSettings:
+    """Reads an entry of `servers`: a URL or a mapping."""
+    if not value.is_mapping:
+        return ServerSettings(url=types.url(value))
+    values = _read_keys(value.entries(), ServerSettings)
+    if "url" not in values:
+        value.fail("needs a `url`.")
+    return ServerSettings(**values)
+
+
+class _ModelReader:
+    """Reads the entries of `models`. It checks that no alias has two meanings, and that each server is defined."""
+
+    def __init__(self, model_names: Collection[str], server_names: Collection[str]) -> None:
+        self._model_by_name = {name: name for name in model_names}  # Aliases are added as they are read.
+        self._server_names = server_names
+
+    def model(self, name: str, value: Value, defaults: dict[str, Any]) -> ModelSettings:
+        """Reads one entry: a source, a list of variants or a mapping."""
         if not name.strip():
             value.fail("a model needs a name.")
         if not value.is_mapping:
             return ModelSettings(variants=self._variants(value, defaults))
         entries = value.entries()
-        values = self._read(entries, ModelSettings, VariantSettings, also=("variants",))
-        own = {key: values.pop(key) for key in keys_of(ModelSettings) if key in values}
-        for alias in own.get("aliases", ()):
-            if self._names.setdefault(alias, name) != name:
-                entries["aliases"].fail(f"{alias!r} already means the model {self._names[alias]}. Remove one of them.")
-        if "variants" not in entries:  # the model is its own one variant
-            return ModelSettings(**own, variants=(self._variant(value, entries, values, defaults),))
-        for key in values.keys() - keys_of(Tuning).keys():
-            entries[key].fail("a model with `variants` takes this key on each variant. Move it there.")
-        return ModelSettings(**own, variants=self._variants(entries["variants"], defaults | values))
+        values = _read_keys(entries, ModelSettings, VariantSettings, also=("variants",))
+        for_model = {key: values[key] for key in values if key in keys_of(ModelSettings)}
+        for_variants = {key: values[key] for key in values if key not in for_model}
+        for alias in for_model.get("aliases", ()):
+            owner = self._model_by_name.setdefault(alias, name)
+            if owner != name:
+                entries["aliases"].fail(f"{alias!r} already means the model {owner}. Remove one of them.")
+        if "variants" not in entries:  # The model is its own one variant.
+            return ModelSettings(**for_model, variants=(self._variant(value, entries, for_variants, defaults),))
+        for key in for_variants:
+            if key not in keys_of(Tuning):
+                entries[key].fail("a model with `variants` takes this key on each variant. Move it there.")
+        return ModelSettings(**for_model, variants=self._variants(entries["variants"], defaults | for_variants))
 
     def _variants(self, value: Value, inherited: dict[str, Any]) -> tuple[VariantSettings, ...]:
+        """Reads a list of variants, each a source or a mapping."""
+        items = value.items()
+        if not items:
+            value.fail("has no variant. Give it a GGUF file, an MLX folder or a repo.")
         variants = []
-        for item in value.items() or value.fail("has no variant. Give it a GGUF file, an MLX folder or a repo."):
+        for item in items:
             entries = item.entries() if item.is_mapping else {"source": item}
-            variants.append(self._variant(item, entries, self._read(entries, VariantSettings), inherited))
+            own = _read_keys(entries, VariantSettings)
+            variants.append(self._variant(item, entries, own, inherited))
         return tuple(variants)
 
     def _variant(
         self, value: Value, entries: Mapping[str, Value], own: dict[str, Any], inherited: dict[str, Any]
     ) -> VariantSettings:
-        kinds = [kind for kind in _KINDS if kind in own]
+        """Checks that a variant's own settings fit together, and lays them over the inherited ones."""
+        kinds = [kind for kind in _VARIANT_KINDS if kind in own]
         if len(kinds) != 1:
-            found = f"has both `{kinds[0]}` and `{kinds[1]}`" if kinds else "doesn't say what to run"
-            value.fail(f"{found}. A variant takes exactly one of `source`, `command` and `server`.")
-        if "server" in own and own["server"] not in self._servers:
-            fix = suggest(own["server"], self._servers) if self._servers else "Add it there, with its `url`."
+            problem = f"has both `{kinds[0]}` and `{kinds[1]}`" if kinds else "doesn't say what to run"
+            value.fail(f"{problem}. A variant takes exactly one of `source`, `command` and `server`.")
+        kind = kinds[0]
+        if kind == "server" and own["server"] not in self._server_names:
+            fix = suggest(own["server"], self._server_names) if self._server_names else "Add it there, with its `url`."
             entries["server"].fail(f"{own['server']!r} is not under `servers`. {fix}")
-        for key, needs in (("engine", ("source",)), ("model", ("command", "server"))):
-            if key in own and kinds[0] not in needs:
-                entries[key].fail(f"has no meaning beside `{kinds[0]}`. Remove it.")
-        place = entries[kinds[0]].place
-        return VariantSettings(**inherited | own, place=place, inherited=frozenset(inherited.keys() - own.keys()))
+        meaningless_key = "model" if kind == "source" else "engine"
+        if meaningless_key in own:
+            entries[meaningless_key].fail(f"has no meaning beside `{kind}`. Remove it.")
+        inherited_keys = frozenset(inherited.keys() - own.keys())
+        return VariantSettings(**inherited | own, place=entries[kind].place, inherited=inherited_keys)

@@ -1,4 +1,4 @@
-"""The settings. A field annotated with a reader is a config key."""
+"""The settings, with their defaults. A field that is annotated with a reader is a key of the config."""
 
 import re
 from collections.abc import Mapping
@@ -20,13 +20,13 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """What a variant inherits from its model and from `defaults`."""
+    """The settings that a variant inherits from its model and from `defaults`."""
 
-    engine: Annotated[str | None, types.choice(ENGINES)] = None
+    engine: Annotated[str | None, types.one_of(ENGINES)] = None
     context: Annotated[int | None, amounts.or_auto(amounts.whole(16, 2**24))] = None
     replicas: Annotated[int, amounts.whole(1, 64)] = 1
     parallel: Annotated[int | None, amounts.or_auto(amounts.whole(1, 4096))] = None
-    kv_bits: Annotated[int | None, lambda value: int(types.choice(("4", "8", "16"))(value))] = None
+    kv_bits: Annotated[int | None, types.kv_bits] = None
     preload: Annotated[bool, types.flag] = False
     pinned: Annotated[bool, types.flag] = False
     idle_unload: Annotated[float, amounts.timeout] = 15 * 60
@@ -34,7 +34,7 @@ class Tuning:
     probe_interval: Annotated[float, amounts.timeout] = 5
     probe_timeout: Annotated[float, amounts.timeout] = 10
     stall_timeout: Annotated[float, amounts.timeout] = 2 * 60
-    resume: Annotated[str, types.choice(("same_variant", "any_variant", "never"))] = "same_variant"
+    resume: Annotated[str, types.one_of(("same_variant", "any_variant", "never"))] = "same_variant"
     continues: Annotated[bool, types.flag] = False
     memory: Annotated[int | None, amounts.size] = None
     format: Annotated[Format | None, types.model_format] = None
@@ -44,17 +44,21 @@ class Tuning:
 
 @dataclass(frozen=True, kw_only=True)
 class VariantSettings(Tuning):
+    """One way to run a model. Exactly one of `source`, `command` and `server` says what runs."""
+
     source: Annotated[Source | None, types.source] = None
     command: Annotated[tuple[str, ...] | None, shell.command] = None
     server: Annotated[str | None, Value.text] = None
     model: Annotated[str | None, Value.text] = None
 
-    place: str = field(default="", compare=False)  # the file, line and key, for messages
-    inherited: frozenset[str] = frozenset()
+    place: str = field(default="", compare=False)  # The file, line and key, for messages.
+    inherited: frozenset[str] = frozenset()  # The keys that were set on its model or under `defaults`.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
+    """An entry of `models`."""
+
     aliases: Annotated[tuple[str, ...], types.names] = ()
     prefer: Annotated[tuple[str, ...], types.preference] = ()
 
@@ -63,6 +67,8 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
+    """An entry of `servers`: a server that someone else runs."""
+
     url: Annotated[str, types.url]
     api_key: Annotated[str | None, types.key] = field(default=None, repr=False)
     format: Annotated[Format | None, types.model_format] = None
@@ -71,6 +77,8 @@ class ServerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The whole config."""
+
     version: Annotated[int, amounts.whole(1, 1000)] = FORMAT_VERSION
     listen: Annotated[Address, types.address] = Address("localhost", 7420)  # noqa: RUF009 - frozen
     memory: Annotated[int | Percent | None, amounts.budget] = None
@@ -90,14 +98,16 @@ class Settings:
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
     servers: Mapping[str, ServerSettings] = field(default_factory=dict)
     file: Path | None = None
-    listen_place: str = "listen"  # the file, line and key, for messages
+    listen_place: str = "listen"  # The file, line and key, for messages.
 
     def redact(self, text: str) -> str:
+        """Returns the text with every API key in it hidden."""
         for key in sorted(self.keys, key=len, reverse=True):
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(key)}(?![A-Za-z0-9])", "[key]", text)
         return text
 
     @property
     def keys(self) -> frozenset[str]:
-        """Clients' and servers'."""
-        return frozenset({*self.api_keys, *(server.api_key for server in self.servers.values() if server.api_key)})
+        """Every API key: those that clients send, and those that are sent to servers."""
+        server_keys = [server.api_key for server in self.servers.values() if server.api_key]
+        return frozenset([*self.api_keys, *server_keys])

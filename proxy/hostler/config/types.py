@@ -1,4 +1,4 @@
-"""Readers for the kinds of value that a setting can have, other than amounts and what a program is started with."""
+"""Readers for flags, names, addresses, paths and API keys. A reader turns a `Value` into a setting, or fails."""
 
 import os
 import re
@@ -16,13 +16,19 @@ from .document import Value, suggest
 T = TypeVar("T")
 Reader = Callable[[Value], T]
 
-_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_OWN_PORTS = {"http": ":80", "https": ":443"}
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_ADDRESS = re.compile(r"(?:http://)?(?:(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]*)):)?(?P<port>\d{1,5})/?")
+_VISIBLE_ASCII = re.compile(r"[!-~]+")
+# An API key such as ${env:KEY} or $MY_TOKEN, which was meant as a variable.
 _MISTYPED_VARIABLE = re.compile(r"\$(?:\{(?!\w+\})|\w*(?:key|token|secret)$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Address:
+    """A host and a port to listen on."""
+
     host: str
     port: int
 
@@ -31,14 +37,16 @@ class Address:
 
     @property
     def for_clients(self) -> "Address":
+        """The address at which a client on this machine reaches it."""
         return Address("localhost", self.port) if self.host in ("0.0.0.0", "::") else self
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        match = re.fullmatch(r"(?:http://)?(?:(?:\[([\w:.%]+)\]|([\w.-]*)):)?(\d{1,5})/?", text)
-        if match is None or int(match[3]) > 65535:
+        """Parses HOST:PORT, or a port alone. It raises ValueError for anything else."""
+        match = _ADDRESS.fullmatch(text)
+        if match is None or int(match["port"]) > 65535:
             raise ValueError(f"{text!r} is not HOST:PORT. Write it like localhost:7420.")
-        return cls(match[1] or match[2] or "localhost", int(match[3]))
+        return cls(match["ipv6"] or match["host"] or "localhost", int(match["port"]))
 
 
 def address(value: Value) -> Address:
@@ -50,93 +58,134 @@ def address(value: Value) -> Address:
 
 def flag(value: Value) -> bool:
     text = value.text().lower()
-    return _FLAGS[text] if text in _FLAGS else value.fail(f"{text!r} is neither true nor false.")
+    if text not in _TRUE + _FALSE:
+        value.fail(f"{text!r} is neither true nor false.")
+    return text in _TRUE
 
 
-def choice(choices: Collection[str]) -> Reader[str]:
-    return lambda value: _chosen(value, value.text(), choices)
+def one_of(allowed: Collection[str]) -> Reader[str]:
+    """Returns a reader that takes one of these words, in any case."""
+    return lambda value: _allowed_word(value, value.text(), allowed)
 
 
-def _chosen(value: Value, text: str, choices: Collection[str]) -> str:
-    text = text.lower()
-    return text if text in choices else value.fail(f"{text!r} is not a choice here. {suggest(text, choices)}")
+def _allowed_word(value: Value, word: str, allowed: Collection[str]) -> str:
+    word = word.lower()
+    if word not in allowed:
+        value.fail(f"{word!r} is not a choice here. {suggest(word, allowed)}")
+    return word
+
+
+def kv_bits(value: Value) -> int:
+    return int(_allowed_word(value, value.text(), ("4", "8", "16")))
+
+
+def model_format(value: Value) -> Format:
+    return Format(_allowed_word(value, value.text(), list(Format)))
+
+
+def preference(value: Value) -> tuple[str, ...]:
+    """Reads `prefer`: formats in their order, or `fastest`."""
+    return tuple(_allowed_word(value, name, [*Format, "fastest"]) for name in names(value))
 
 
 def names(value: Value) -> tuple[str, ...]:
-    """A list, whose brackets may be left out."""
-    texts = tuple(item.text() for item in value.items())
-    return tuple(filter(None, map(str.strip, texts[0].split(",")))) if value.is_plain else texts
+    """Reads a list of names, whose brackets may be left out."""
+    texts = [item.text() for item in value.items()]
+    if value.is_plain:
+        texts = [name.strip() for name in texts[0].split(",") if name.strip()]
+    return tuple(texts)
 
 
 def hosts(value: Value) -> tuple[str, ...]:
-    return tuple(re.sub(r"^\.", "*.", word.split("://")[-1].partition("/")[0]) for word in _addresses(value))
+    """Reads patterns for the Host header. A URL gives its host, and `.example` means `*.example`."""
+    patterns = []
+    for word in _host_words(value):
+        _, host = _scheme_and_host(word)
+        patterns.append(f"*{host}" if host.startswith(".") else host)
+    return tuple(patterns)
 
 
 def origins(value: Value) -> tuple[str, ...]:
-    """As browsers send them: with a scheme, and without a path or the scheme's own port."""
-    found = []
-    for word in _addresses(value):
-        scheme, _, rest = word.rpartition("://")
-        place = rest.partition("/")[0]
-        if not scheme and (word == "null" or word.startswith("*")):
-            found.append(place)
+    """Reads patterns for the Origin header, which has a scheme, but no path and no default port."""
+    patterns = []
+    for word in _host_words(value):
+        scheme, host = _scheme_and_host(word)
+        if scheme:
+            patterns.append(_origin(scheme, host))
+        elif word == "null" or word.startswith("*"):
+            patterns.append(host)
         else:
-            schemes = [scheme] if scheme else _OWN_PORTS
-            found += [f"{each}://{place.removesuffix(_OWN_PORTS.get(each.lower(), ''))}" for each in schemes]
-    return tuple(found)
+            patterns += [_origin("http", host), _origin("https", host)]
+    return tuple(patterns)
 
 
-def _addresses(value: Value) -> list[str]:
+def _host_words(value: Value) -> list[str]:
+    """Returns the hosts or origins of a value, which commas or spaces may separate."""
     words = " ".join(names(value)).replace(",", " ").split()
-    return value.fail("mixes a value with a list. Begin each item on its own line.") if "-" in words else words
+    if "-" in words:
+        value.fail("mixes a value with a list. Begin each item on its own line.")
+    return words
+
+
+def _scheme_and_host(word: str) -> tuple[str, str]:
+    """Returns a URL's scheme, which may be empty, and its host with any port."""
+    scheme, _, rest = word.rpartition("://")
+    return scheme, rest.partition("/")[0]
+
+
+def _origin(scheme: str, host: str) -> str:
+    default_port = _DEFAULT_PORTS.get(scheme.lower(), "")
+    return f"{scheme}://{host.removesuffix(default_port)}"
 
 
 def source(value: Value) -> Source:
+    """Reads a model's file, folder or repo. A relative path starts at the config's folder."""
     return parse_source(value.text(), value.file.parent)
 
 
 def folders(value: Value) -> tuple[Path, ...] | None:
-    """None turns discovery off."""
-    if not value.is_list and (word := value.text().lower()) in (*_FLAGS, "none"):
-        return () if _FLAGS.get(word) else None
-    if value.is_plain and re.search(r", *[~/]", value.text()):
-        value.fail("looks like several folders. Put [ ] around them, or quotes around one that has a comma.")
-    return tuple((value.file.parent / os.path.expanduser(item.text())).absolute() for item in value.items())  # noqa: PTH111
-
-
-def model_format(value: Value) -> Format:
-    return Format(choice(list(Format))(value))
-
-
-def preference(value: Value) -> tuple[str, ...]:
-    return tuple(_chosen(value, name, [*Format, "fastest"]) for name in names(value))
+    """Reads `discover`: the further folders to search, or None if discovery is off."""
+    if not value.is_list:
+        word = value.text().lower()
+        if word in _TRUE:
+            return ()
+        if word in _FALSE or word == "none":
+            return None
+        if value.is_plain and re.search(r",\s*[~/]", word):
+            value.fail("looks like several folders. Put [ ] around them, or quotes around one that has a comma.")
+    paths = [os.path.expanduser(item.text()) for item in value.items()]  # noqa: PTH111
+    return tuple((value.file.parent / path).absolute() for path in paths)
 
 
 def key(value: Value) -> str:
+    """Reads an API key. No error quotes it."""
     text = value.text()
     if _MISTYPED_VARIABLE.match(value.literal()):
         value.fail("would be the key itself, and easy to guess. Write a variable as ${NAME}.")
-    if not re.fullmatch(r"[!-~]+", text):
+    if not _VISIBLE_ASCII.fullmatch(text):
         value.fail("a key can't hold spaces or characters beyond ASCII. Check how it was pasted.")
     return text
 
 
 def keys(value: Value) -> tuple[str, ...]:
-    if value.is_plain and value.literal().lower() in (*_FLAGS.keys() - {"0", "1"}, "none"):
-        value.fail("would be the key itself. List a key, or write [] for none.")
-    if value.is_plain and "," in value.literal():
-        value.fail("looks like several keys. Put [ ] around them, or quotes around one that has a comma.")
-    return tuple(map(key, value.items()))
+    """Reads one API key, or a list of them."""
+    if value.is_plain:
+        if value.literal().lower() in ("true", "yes", "on", "false", "no", "off", "none"):
+            value.fail("would be the key itself. List a key, or write [] for none.")
+        if "," in value.literal():
+            value.fail("looks like several keys. Put [ ] around them, or quotes around one that has a comma.")
+    return tuple(key(item) for item in value.items())
 
 
 def url(value: Value) -> str:
+    """Reads a server's URL. No error quotes it, because it may hold a password."""
     text = value.text()
     try:
         parts = urlsplit(text)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        valid = False
-    if not valid or not re.fullmatch(r"[!-~]+", text):
+        is_valid = False
+    if not is_valid or not _VISIBLE_ASCII.fullmatch(text):
         value.fail("is not an http or https URL. Write it like http://studio.local:8000.")
     if parts.username is not None or parts.query or parts.fragment:
         value.fail("a server's URL takes no user, password or query. Put its key in `api_key`.")

@@ -1,4 +1,4 @@
-"""The file of private variables, which a service has in place of the shell's."""
+"""Environment variables, and the private file that holds them for a service, which has no shell to set them."""
 
 import os
 import re
@@ -7,12 +7,17 @@ from pathlib import Path
 
 from .error import ConfigError
 
-_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?(\w+)=(.*)")
+_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?(?P<name>\w+)=(?P<value>.*)")
 
 
 def variable(name: str) -> str | None:
-    """The file is read each time, so that a reload sees a line that was added to it."""
-    return os.environ[name] if name in os.environ else read_variables(variables_file(Path.home())).get(name)
+    """Returns a variable from the environment, or else from the private file.
+
+    The file is read each time, so that a reload sees a line that was added to it.
+    """
+    if name in os.environ:
+        return os.environ[name]
+    return read_variables(variables_file(Path.home())).get(name)
 
 
 def variables_file(home: Path) -> Path:
@@ -20,29 +25,35 @@ def variables_file(home: Path) -> Path:
 
 
 def read_variables(file: Path) -> dict[str, str]:
-    """A value is the rest of its line, as it stands, less one pair of quotes around it. A missing file has none."""
+    """Reads a file of NAME=value lines. A value is the rest of its line, less one pair of quotes around it."""
     variables = {}
     for number, line in enumerate(_lines(file), 1):
         if assignment := _ASSIGNMENT.fullmatch(line):
-            value = assignment[2].strip()
-            variables[assignment[1]] = value[1:-1] if re.fullmatch(r"\".*\"|'.*'", value) else value
+            value = assignment["value"].strip()
+            variables[assignment["name"]] = value[1:-1] if re.fullmatch(r"\".*\"|'.*'", value) else value
         elif line.strip() and not line.lstrip().startswith("#"):
             raise ConfigError(f"{file}:{number}: is not NAME=value. Correct it, or start it with #.")
     return variables
 
 
 def write_variables(file: Path, variables: Mapping[str, str]) -> None:
-    """The user's other lines stay as they are."""
-    if broken := next((name for name, value in variables.items() if "\n" in value or "\r" in value), None):
-        raise ConfigError(f"${broken} has a line break, which {file} can't hold. Remove it.")
-    kept = [line for line in _lines(file) if not ((own := _ASSIGNMENT.fullmatch(line)) and own[1] in variables)]
-    lines = (*kept, *(f"{name}='{value}'" for name, value in variables.items()))
+    """Sets these variables in the file, which only its owner may read. Its other lines stay as they are."""
+    lines = []
+    for line in _lines(file):
+        assignment = _ASSIGNMENT.fullmatch(line)
+        if assignment is None or assignment["name"] not in variables:
+            lines.append(line)
+    for name, value in variables.items():
+        if "\n" in value or "\r" in value:
+            raise ConfigError(f"${name} has a line break, which {file} can't hold. Remove it.")
+        lines.append(f"{name}='{value}'")
     file.touch(0o600)
     file.chmod(0o600)
     file.write_text("".join(f"{line}\n" for line in lines), "utf-8", "surrogateescape")
 
 
 def _lines(file: Path) -> list[str]:
+    """Returns the file's lines. A missing file has none."""
     try:
         text = file.read_text("utf-8-sig", "surrogateescape")
     except (FileNotFoundError, NotADirectoryError):
