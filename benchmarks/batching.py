@@ -1,105 +1,142 @@
 """Each engine behind Hostler, beside the same engine used directly. Exits 1 if a target is missed."""
 
 import argparse
-import statistics
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
+from statistics import median
 
 import httpx
 
-from running import answers, client, conclude, first_token, free_port, hostler, running, words
+from running import Reply, answers, client, conclude, free_port, hostler, running, stream_reply, words
 from support import real
 
-REPEATS = {"llama-server": 3, "mlx-lm": 1}
-TOKENS = {"llama-server": 24, "mlx-lm": 6}  # MLX on a CPU writes about six a second
-STEPS = 64, 16  # in the ratio of the real 2,048 and 512, and small enough for a CPU
+RUNS_PER_ROUND = {"llama-server": 3, "mlx-lm": 1}
+TOKENS = {"llama-server": 24, "mlx-lm": 6}  # MLX on a CPU writes about six tokens a second.
+
+# MLX's prefill steps, in tokens. They have the ratio of the real 2,048 and 512, and are small enough for a CPU.
+PREFILL_STEP = 64
+SHARED_STEP = 16
+
+DIRECT = "direct"
+BEHIND_HOSTLER = "behind Hostler"
+
+Figures = dict[str, dict[str, list[float]]]
+"""Each run's figure, by what was measured and then by DIRECT or BEHIND_HOSTLER."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A running engine, reached directly or through Hostler."""
+
+    http: httpx.Client
+    model: str
+    cold_start_seconds: float  # from the engine's launch to its first token
 
 
 @contextmanager
-def direct(engine: str):
-    """Gives a client, the model's name, and the seconds from the launch to the first token."""
-    port, source = free_port(), real.chat_variant(engine)["source"]
-    command = ["llama-server", "--offline", "-c", 4096, "-np", 8, "-kvu"]
+def direct(engine: str) -> Iterator[Endpoint]:
+    port = free_port()
     if engine == "mlx-lm":
-        command = [sys.executable, "-m", "mlx_lm", "server", "--prefill-step-size", STEPS[0]]
+        command = [sys.executable, "-m", "mlx_lm", "server", "--prefill-step-size", PREFILL_STEP]
+    else:
+        command = ["llama-server", "--offline", "-c", 4096, "-np", 8, "-kvu"]
+    command += ["--model", real.chat_variant(engine)["source"], "--host", "127.0.0.1", "--port", port]
     began = time.monotonic()
-    with (
-        running([*command, "--model", source, "--host", "127.0.0.1", "--port", port], answers(port, "/health")),
-        client(port) as http,
-    ):
-        ask(http, "default_model", 1, 1)
-        yield http, "default_model", time.monotonic() - began
+    with running(command, answers(port, "/health")), client(port) as http:
+        ask(http, "default_model", prompt_tokens=1, output_tokens=1)
+        yield Endpoint(http, "default_model", time.monotonic() - began)
 
 
 @contextmanager
-def behind_hostler(engine: str):
-    args = ["--prefill-step-size", STEPS[0], "--shared-step-size", STEPS[1]] if engine == "mlx-lm" else []
-    variant = real.chat_variant(engine, context=4096 if engine == "llama-server" else 512, parallel=8, args=args)
+def behind_hostler(engine: str) -> Iterator[Endpoint]:
+    if engine == "mlx-lm":
+        args = ["--prefill-step-size", PREFILL_STEP, "--shared-step-size", SHARED_STEP]
+        variant = real.chat_variant(engine, context=512, parallel=8, args=args)
+    else:
+        variant = real.chat_variant(engine, context=4096, parallel=8)
     with hostler(models={"m": variant}, saved_caches=0) as http:
-        http.get("/v1/models")
+        http.get("/v1/models")  # This waits for the catalog, so that reading it is no part of the cold start.
         began = time.monotonic()
-        ask(http, "m", 1, 1)
-        yield http, "m", time.monotonic() - began
+        ask(http, "m", prompt_tokens=1, output_tokens=1)
+        yield Endpoint(http, "m", time.monotonic() - began)
 
 
-def ask(http: httpx.Client, model: str, prompt: int, tokens: int):
-    return first_token(http, model, words(prompt), tokens, logit_bias={"2": -100})
+def ask(http: httpx.Client, model: str, prompt_tokens: int, output_tokens: int) -> Reply:
+    """Asks for exactly that many tokens, by banning the token that ends a reply."""
+    return stream_reply(http, model, words(prompt_tokens), output_tokens, logit_bias={real.END_OF_REPLY: -100})
 
 
-def throughput(http: httpx.Client, model: str, at_once: int, tokens: int) -> float:
+def throughput(endpoint: Endpoint, concurrency: int, output_tokens: int) -> float:
+    """Measures the total tokens a second of some simultaneous requests."""
     began = time.monotonic()
-    with ThreadPoolExecutor(at_once) as threads:
-        replies = list(threads.map(lambda _: ask(http, model, 2, tokens), range(at_once)))
-    return sum(reply.usage["completion_tokens"] for reply in replies) / (time.monotonic() - began)
+    with ThreadPoolExecutor(concurrency) as threads:
+        replies = [threads.submit(ask, endpoint.http, endpoint.model, 2, output_tokens) for _ in range(concurrency)]
+    seconds = time.monotonic() - began
+    return sum(reply.result().usage["completion_tokens"] for reply in replies) / seconds
 
 
-def worst_gap(http: httpx.Client, model: str) -> float:
+def worst_gap(endpoint: Endpoint) -> float:
+    """Measures the longest pause between one reply's tokens while another request's prompt is being read."""
     with ThreadPoolExecutor(1) as thread:
-        decoding = thread.submit(ask, http, model, 2, 14)
+        decoding = thread.submit(ask, endpoint.http, endpoint.model, prompt_tokens=2, output_tokens=14)
         time.sleep(0.8)
-        ask(http, model, STEPS[0], 1)
-        return max(later - earlier for earlier, later in pairwise(decoding.result().times))
+        ask(endpoint.http, endpoint.model, prompt_tokens=PREFILL_STEP, output_tokens=1)
+        return max(later - earlier for earlier, later in pairwise(decoding.result().arrivals))
 
 
-def compare(engine: str, rounds: int) -> dict[str, tuple[float, float]]:
-    """Medians, direct and behind Hostler. Both stay up and take turns, because the machine's speed drifts."""
-    runs: defaultdict[str, tuple[list, list]] = defaultdict(lambda: ([], []))
+def measure(engine: str, rounds: int) -> Figures:
+    """Measures an engine both ways. For throughput both stay up and take turns, because the machine's speed drifts."""
+    figures: Figures = defaultdict(lambda: {DIRECT: [], BEHIND_HOSTLER: []})
+    # The last round's cold starts are those of the endpoints that stay up.
     for _ in range(rounds - 1):
-        for side, way in enumerate((direct, behind_hostler)):
-            with way(engine) as (_, _, cold):
-                runs["cold start"][side].append(cold)
-    with direct(engine) as theirs, behind_hostler(engine) as ours:
-        for number in range(rounds * REPEATS[engine]):
-            for side in (number % 2, 1 - number % 2):
-                http, model, _ = (theirs, ours)[side]
-                runs["1 at once"][side].append(throughput(http, model, 1, TOKENS[engine] * 2))
-                runs["8 at once"][side].append(throughput(http, model, 8, TOKENS[engine]))
-        for side, (http, model, cold) in enumerate((theirs, ours)):
-            runs["cold start"][side].append(cold)
+        for way, start in ((DIRECT, direct), (BEHIND_HOSTLER, behind_hostler)):
+            with start(engine) as endpoint:
+                figures["cold start"][way].append(endpoint.cold_start_seconds)
+    with direct(engine) as bare, behind_hostler(engine) as proxied:
+        endpoints = {DIRECT: bare, BEHIND_HOSTLER: proxied}
+        order = list(endpoints)
+        for _ in range(rounds * RUNS_PER_ROUND[engine]):
+            for way in order:
+                figures["1 at once"][way].append(throughput(endpoints[way], 1, TOKENS[engine] * 2))
+                figures["8 at once"][way].append(throughput(endpoints[way], 8, TOKENS[engine]))
+            order.reverse()
+        for way, endpoint in endpoints.items():
+            figures["cold start"][way].append(endpoint.cold_start_seconds)
             if engine == "mlx-lm":
-                runs["worst gap"][side].append(worst_gap(http, model))
-    for key, sides in runs.items():
-        figures = (f"{statistics.median(each):6.2f} ({min(each):.2f} to {max(each):.2f})" for each in sides)
-        print(f"{engine:14}{key:12} direct {next(figures):28} behind Hostler {next(figures)}", flush=True)
-    return {key: (statistics.median(sides[0]), statistics.median(sides[1])) for key, sides in runs.items()}
+                figures["worst gap"][way].append(worst_gap(endpoint))
+    return figures
+
+
+def median_and_range(runs: list[float]) -> str:
+    return f"{median(runs):6.2f} ({min(runs):.2f} to {max(runs):.2f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds, targets = parser.parse_args().rounds, {}
+    arguments = parser.parse_args()
+    targets = {}
     for engine in TOKENS:
-        for key, (theirs, ours) in compare(engine, rounds).items():
-            if key == "cold start":
+        for what, runs in measure(engine, arguments.rounds).items():
+            print(
+                f"{engine:14}{what:12} direct {median_and_range(runs[DIRECT]):28} "
+                f"behind Hostler {median_and_range(runs[BEHIND_HOSTLER])}",
+                flush=True,
+            )
+            theirs = median(runs[DIRECT])
+            ours = median(runs[BEHIND_HOSTLER])
+            if what == "cold start":
                 targets[f"{engine}: a cold start at most 0.3 s longer"] = ours <= theirs + 0.3
-            elif key == "worst gap":
+            elif what == "worst gap":
                 targets[f"{engine}: a smaller worst gap"] = ours < theirs
             else:
-                targets[f"{engine}, {key}: 97% of the tokens/s ({ours / theirs:.0%})"] = ours >= 0.97 * theirs
+                targets[f"{engine}, {what}: 97% of the tokens/s ({ours / theirs:.0%})"] = ours >= 0.97 * theirs
     conclude(targets)
 
 

@@ -1,130 +1,171 @@
 """What keeping the prompt cache gains: after a swap, and across two replicas. Exits 1 if a target is missed."""
 
-import json
-import os
 import random
-import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import cycle, pairwise, repeat
 from pathlib import Path
+from statistics import mean, median
 
 import httpx
 
-from running import answers, client, conclude, first_token, free_port, hostler, running, words
+from running import (
+    answers,
+    client,
+    conclude,
+    free_port,
+    hostler,
+    llama_server_command,
+    llama_server_router,
+    running,
+    stream_reply,
+    words,
+)
 from support import real
 
-Chat = list[dict]
 ROUNDS = 3
+LONG_PROMPT_TOKENS = 1180
+CONVERSATIONS = 8
+TURNS = 6
+
+Chat = list[dict]
 
 
-def turn(http: httpx.Client, model: str, chat: Chat, said: str) -> tuple[float, int, int, str]:
-    """Seconds to the first token, prompt tokens, cached ones, and the worker."""
-    chat.append({"role": "user", "content": said})
-    reply = first_token(http, model, chat, 4)
+@dataclass(frozen=True)
+class Turn:
+    """What one turn of a conversation cost, and which worker answered it."""
+
+    ttft_seconds: float
+    prompt_tokens: int
+    cached_tokens: int
+    worker: str | None
+
+
+def take_turn(http: httpx.Client, model: str, chat: Chat, message: str) -> Turn:
+    """Adds the user's message to a chat, and then the model's reply."""
+    chat.append({"role": "user", "content": message})
+    reply = stream_reply(http, model, chat, 4)
     chat.append({"role": "assistant", "content": reply.text})
-    return (
-        reply.seconds,
-        reply.usage["prompt_tokens"],
-        reply.usage["prompt_tokens_details"]["cached_tokens"],
-        reply.worker,
-    )
+    cached_tokens = reply.usage["prompt_tokens_details"]["cached_tokens"]
+    return Turn(reply.ttft_seconds, reply.usage["prompt_tokens"], cached_tokens, reply.worker)
 
 
-def after_a_swap(name: str, http: httpx.Client, tokens: int, conversations: int) -> list[tuple]:
-    """`a` answers each conversation, `b` takes its place, and the conversations return. The first pays for the load."""
+def turns_after_swap(label: str, http: httpx.Client, tokens: int, conversations: int) -> list[Turn]:
+    """Starts some conversations with model `a`, swaps it out for `b`, and returns each conversation's next turn.
+
+    The first of those turns includes loading `a` again.
+    """
     chats = [[{"role": "system", "content": "Be brief."}] for _ in range(conversations)]
     for chat in chats:
-        turn(http, "a", chat, words(tokens))
-    turn(http, "b", [], "Hi")
-    returns = [turn(http, "a", chat, "And then?")[:3] for chat in chats]
-    print(f"{name:34}" + "; ".join(f"{seconds:.2f} s, {cached} of {read} cached" for seconds, read, cached in returns))
-    return returns
+        take_turn(http, "a", chat, words(tokens))
+    take_turn(http, "b", [], "Hi")
+    turns = [take_turn(http, "a", chat, "And then?") for chat in chats]
+    figures = [f"{turn.ttft_seconds:.2f} s, {turn.cached_tokens} of {turn.prompt_tokens} cached" for turn in turns]
+    print(f"{label:34}{'; '.join(figures)}")
+    return turns
 
 
-def swaps(folder: Path) -> dict[str, bool]:
-    for name, source in (("a", real.Q8), ("b", real.Q4)):
-        (folder / f"{name}.gguf").symlink_to(real.model(source))
-    port, env = free_port(), {**os.environ, "HOME": str(folder), "LLAMA_CACHE": str(folder / "cache")}
-    router = [
-        "llama-server",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "--offline",
-        "--models-dir",
-        folder,
-        "--models-max",
-        1,
-    ]
-    with running(router, answers(port, "/health"), env=env), client(port) as http:
-        peer = statistics.median(after_a_swap("llama-server's router", http, 1180, 1)[0][0] for _ in range(ROUNDS))
-    other = {"source": str(folder / "b.gguf"), "memory": "1GiB", "context": 512}
+def measure_swaps(folder: Path) -> dict[str, bool]:
+    """Compares the turn after a swap on Hostler with that on llama-server's router, and on MLX with no saved caches."""
+    (folder / "a.gguf").symlink_to(real.model(real.Q8))
+    (folder / "b.gguf").symlink_to(real.model(real.Q4))
 
-    def ours(name: str, engine: str, tokens: int, conversations: int, **config: object) -> list[tuple]:
-        models = {"a": real.chat_variant(engine, memory="1GiB", context=4096), "b": other}
+    def on_hostler(label: str, engine: str, tokens: int, conversations: int = 1, **config: object) -> list[Turn]:
+        # Each model claims the whole memory budget, so loading one evicts the other.
+        models = {
+            "a": real.chat_variant(engine, memory="1GiB", context=4096),
+            "b": {"source": str(folder / "b.gguf"), "memory": "1GiB", "context": 512},
+        }
         with hostler(memory="1GiB", models=models, **config) as http:
-            return after_a_swap(name, http, tokens, conversations)
+            return turns_after_swap(label, http, tokens, conversations)
 
-    one = sorted(ours("Hostler", "llama-server", 1180, 1)[0] for _ in range(ROUNDS))
-    several, ratio = ours("Hostler, 3 conversations", "llama-server", 400, 3), one[ROUNDS // 2][0] / peer
-    cold, warm = (
-        ours("Hostler on MLX, saved_caches: 0", "mlx-lm", 120, 1, saved_caches=0),
-        ours("Hostler on MLX", "mlx-lm", 120, 1),
-    )
+    router_turns = []
+    with llama_server_router(folder) as http:
+        for _ in range(ROUNDS):
+            router_turns += turns_after_swap("llama-server's router", http, LONG_PROMPT_TOKENS, conversations=1)
+    hostler_turns = []
+    for _ in range(ROUNDS):
+        hostler_turns += on_hostler("Hostler", "llama-server", LONG_PROMPT_TOKENS)
+    shared_worker_turns = on_hostler("Hostler, 3 conversations", "llama-server", 400, conversations=3)
+    (mlx_cold,) = on_hostler("Hostler on MLX, saved_caches: 0", "mlx-lm", 120, saved_caches=0)
+    (mlx_warm,) = on_hostler("Hostler on MLX", "mlx-lm", 120)
+
+    ratio = median(turn.ttft_seconds for turn in hostler_turns) / median(turn.ttft_seconds for turn in router_turns)
+    mlx_ratio = mlx_warm.ttft_seconds / mlx_cold.ttft_seconds
+    restored = [*hostler_turns, *shared_worker_turns, mlx_warm]
     return {
         f"at most a third of the router's time ({ratio:.2f})": ratio <= 1 / 3,
-        f"on MLX, at most a third of the time without ({warm[0][0] / cold[0][0]:.2f})": warm[0][0] <= cold[0][0] / 3,
-        "every conversation comes back cached": all(cached > 0.8 * read for _, read, cached in (*one, *several, *warm)),
+        f"on MLX, at most a third of the time without ({mlx_ratio:.2f})": mlx_ratio <= 1 / 3,
+        "every conversation comes back cached": all(turn.cached_tokens > 0.8 * turn.prompt_tokens for turn in restored),
     }
 
 
-def converse(name: str, pick) -> list[list[tuple]]:
-    """8 conversations of six turns at once. `pick(conversation, turn)` gives the client for a turn."""
-    system = {"role": "system", "content": words(40)}
+def converse(label: str, clients: Iterator[httpx.Client]) -> list[list[Turn]]:
+    """Holds several conversations at once, and returns the turns of each. Every turn takes the next of `clients`."""
+    system_message = {"role": "system", "content": words(40)}
 
-    def one(number: int) -> list[tuple]:
-        chat, pauses, turns = [system], random.Random(number), []
-        for count in range(6):
+    def hold_conversation(number: int) -> list[Turn]:
+        chat = [system_message]
+        pauses = random.Random(number)
+        turns = []
+        for _ in range(TURNS):
             time.sleep(pauses.uniform(0, 0.2))
-            turns.append(turn(pick(number, count), "m", chat, words(30)))
+            turns.append(take_turn(next(clients), "m", chat, words(30)))
         return turns
 
     began = time.monotonic()
-    with ThreadPoolExecutor(8) as threads:
-        chats = list(threads.map(one, range(8)))
-    later = [each for turns in chats for each in turns[1:]]
-    waits, share = [each[0] for each in later], sum(each[2] for each in later) / sum(each[1] for each in later)
-    ttft = f"median {statistics.median(waits):.2f} s, mean {statistics.mean(waits):.2f} s"
-    print(f"{name:36}{time.monotonic() - began:.1f} s; later turns: TTFT {ttft}, {share:.0%} of their tokens cached")
-    return chats
+    with ThreadPoolExecutor(CONVERSATIONS) as threads:
+        conversations = list(threads.map(hold_conversation, range(CONVERSATIONS)))
+    seconds = time.monotonic() - began
+
+    later_turns = [turn for turns in conversations for turn in turns[1:]]
+    ttfts = [turn.ttft_seconds for turn in later_turns]
+    cached_share = sum(turn.cached_tokens for turn in later_turns) / sum(turn.prompt_tokens for turn in later_turns)
+    print(
+        f"{label:36}{seconds:.1f} s; later turns: TTFT median {median(ttfts):.2f} s, mean {mean(ttfts):.2f} s, "
+        f"{cached_share:.0%} of their tokens cached"
+    )
+    return conversations
 
 
-def replicas() -> dict[str, bool]:
+def measure_replicas() -> dict[str, bool]:
+    """Compares Hostler's cache affinity over two replicas with round-robin over two llama-servers."""
     with ExitStack() as stack:
-        servers = []
-        for port in (free_port(), free_port()):
-            options = f"--host 127.0.0.1 --port {port} --offline -c 8192 -np 8 -kvu -t 1".split()
-            stack.enter_context(
-                running(["llama-server", "-m", real.model(real.Q8), *options], answers(port, "/health"))
-            )
-            servers.append(stack.enter_context(client(port)))
-        order = iter(range(48))
-        converse("round-robin over two llama-servers", lambda *_: servers[next(order) % 2])
+        clients = []
+        for _ in range(2):
+            port = free_port()
+            command = llama_server_command(port, "-m", real.model(real.Q8), "-c", 8192, "-np", 8, "-kvu", "-t", 1)
+            stack.enter_context(running(command, answers(port, "/health")))
+            clients.append(stack.enter_context(client(port)))
+        converse("round-robin over two llama-servers", cycle(clients))
+
     variant = real.chat_variant("llama-server", context=8192, replicas=2, parallel=8, preload=True, args=["-t", 1])
     with hostler(models={"m": variant}) as http:
-        while json.dumps(http.get("/hostler/status").json()["workers"]).count('"ready"') < 2:
+        while ready_workers(http) < 2:
             time.sleep(0.1)
-        chats = converse("Hostler", lambda *_: http)
-    stays = statistics.mean(turns[n][3] == turns[n - 1][3] for turns in chats for n in range(1, 6))
+        conversations = converse("Hostler", repeat(http))
+    stayed = [earlier.worker == later.worker for turns in conversations for earlier, later in pairwise(turns)]
+    stayed_share = stayed.count(True) / len(stayed)
+    last_workers = {turns[-1].worker for turns in conversations}
     return {
-        f"95% of later turns stay ({stays:.0%})": stays >= 0.95,
-        "both replicas work": len({turns[-1][3] for turns in chats}) == 2,
+        f"95% of later turns stay ({stayed_share:.0%})": stayed_share >= 0.95,
+        "both replicas work": len(last_workers) == 2,
     }
 
 
+def ready_workers(http: httpx.Client) -> int:
+    states = [worker["state"] for worker in http.get("/hostler/status").json()["workers"]]
+    return states.count("ready")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        conclude(measure_swaps(Path(folder)) | measure_replicas())
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        conclude(swaps(Path(scratch)) | replicas())
+    main()

@@ -1,4 +1,4 @@
-"""Runs a server for the length of a `with` block, on loopback."""
+"""What the benchmarks share: running servers on loopback, asking them for tokens, and reporting on targets."""
 
 import json
 import os
@@ -9,13 +9,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 
-signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped then too
+_START_SECONDS = 120
+_STOP_SECONDS = 10
+_ONE_TOKEN_WORDS = ["horse", "river", "stone", "light", "night", "house", "water", "field"]
+_HTTP = httpx.Client(trust_env=False)
+
+# SIGTERM raises KeyboardInterrupt, so that it stops a benchmark's servers too.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def free_port() -> int:
@@ -25,11 +32,12 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(command: list, is_up, **options):
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(list(map(str, command)), start_new_session=True, **(quiet | options))
+def running(command: list, is_up: Callable[[], bool], **options) -> Iterator[subprocess.Popen]:
+    """Runs a server for the length of a `with` block, which begins once `is_up()`. `options` go to `Popen`."""
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **options}
+    process = subprocess.Popen([str(word) for word in command], start_new_session=True, **options)
     try:
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + _START_SECONDS
         while not is_up():
             if process.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"{command[0]} did not come up")
@@ -38,72 +46,110 @@ def running(command: list, is_up, **options):
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(10)
+            process.wait(_STOP_SECONDS)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
-_HTTP = httpx.Client(trust_env=False)
+def answers(port: int, path: str, **request) -> Callable[[], bool]:
+    """Makes a test of whether a server is up. It sends a GET, or a POST if `request` has a `json` body."""
+    method = "POST" if "json" in request else "GET"
 
+    def is_up() -> bool:
+        try:
+            return _HTTP.request(method, f"http://127.0.0.1:{port}{path}", **request).is_success
+        except httpx.TransportError:
+            return False
 
-def answers(port: int, path: str, **request):
-    """A test of whether a server is up. With a body it posts."""
-
-    def test() -> bool:
-        with suppress(httpx.TransportError):
-            return _HTTP.request(
-                "POST" if "json" in request else "GET", f"http://127.0.0.1:{port}{path}", **request
-            ).is_success
-        return False
-
-    return test
+    return is_up
 
 
 @contextmanager
-def hostler(**config):
-    """Gives an HTTP client for it."""
+def hostler(**config) -> Iterator[httpx.Client]:
+    """Runs Hostler with these settings and no saved state, and yields an HTTP client for it."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "config.yaml")
         file.write_text(json.dumps({"listen": f"127.0.0.1:{port}", "discover": False, **config}))
+        command = [sys.executable, "-m", "hostler", "serve", "--config", file]
         env = os.environ | {"XDG_CACHE_HOME": folder, "XDG_STATE_HOME": folder}
-        with (
-            running([sys.executable, "-m", "hostler", "serve", "--config", file], answers(port, "/health"), env=env),
-            client(port, reuses=True) as http,
-        ):
+        with running(command, answers(port, "/health"), env=env), client(port, keep_alive=True) as http:
             yield http
 
 
-def client(port: int, reuses: bool = False) -> httpx.Client:
-    """llama-server closes a connection after a stream, though it says that it keeps it."""
-    limits = httpx.Limits(max_keepalive_connections=20 if reuses else 0)
+def llama_server_command(port: int, *options: object) -> list:
+    """Returns the command for a llama-server that listens on loopback and downloads nothing."""
+    return ["llama-server", "--host", "127.0.0.1", "--port", port, "--offline", *options]
+
+
+@contextmanager
+def llama_server_router(models: Path) -> Iterator[httpx.Client]:
+    """Runs llama-server as a router that loads one of a folder's models at a time, and yields an HTTP client for it."""
+    port = free_port()
+    command = llama_server_command(port, "--models-dir", models, "--models-max", 1)
+    env = os.environ | {"HOME": str(models), "LLAMA_CACHE": str(models / "cache")}
+    with running(command, answers(port, "/health"), env=env), client(port) as http:
+        yield http
+
+
+def client(port: int, keep_alive: bool = False) -> httpx.Client:
+    """Makes an HTTP client for a port on loopback.
+
+    By default it reuses no connection, because llama-server closes one after a stream though it says that it keeps it.
+    """
+    limits = httpx.Limits(max_keepalive_connections=20 if keep_alive else 0)
     return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False, verify=False, limits=limits)
 
 
 def words(count: int) -> str:
-    """Each is one token, and no cache has seen them in this order."""
-    return " ".join(random.choices(["horse", "river", "stone", "light", "night", "house", "water", "field"], k=count))
+    """Makes a prompt of that many tokens. Their order is random, so that no cache has seen it."""
+    return " ".join(random.choices(_ONE_TOKEN_WORDS, k=count))
 
 
-def first_token(http: httpx.Client, model: str, prompt: str | list, tokens: int, **fields) -> SimpleNamespace:
-    """Streams a chat or a text completion, and notes when each piece came."""
-    route, name = ("completions", "prompt") if isinstance(prompt, str) else ("chat/completions", "messages")
-    body = {"model": model, name: prompt, "max_tokens": tokens, "temperature": 0, "stream": True, **fields}
-    began, times, text, usage = time.monotonic(), [], "", None
-    with http.stream("POST", f"/v1/{route}", json=body | {"stream_options": {"include_usage": True}}) as reply:
-        reply.raise_for_status()
-        for event in (json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {")):
+@dataclass(frozen=True)
+class Reply:
+    """A streamed reply, with its timing."""
+
+    ttft_seconds: float
+    arrivals: list[float]  # the monotonic time of each token, and of the finish reason
+    text: str
+    usage: dict
+    worker: str | None  # the worker that Hostler chose
+
+
+def stream_reply(http: httpx.Client, model: str, prompt: str | list, tokens: int, **fields) -> Reply:
+    """Streams a text completion for a string, or a chat for a list of messages."""
+    body = {"model": model, "max_tokens": tokens, "temperature": 0, **fields}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    if isinstance(prompt, str):
+        route = "/v1/completions"
+        body["prompt"] = prompt
+    else:
+        route = "/v1/chat/completions"
+        body["messages"] = prompt
+
+    arrivals = []
+    text = ""
+    usage = {}
+    sent_at = time.monotonic()
+    with http.stream("POST", route, json=body) as response:
+        response.raise_for_status()
+        for line in response.iter_lines():
+            if not line.startswith("data: {"):
+                continue
+            event = json.loads(line.removeprefix("data: "))
             usage = event.get("usage") or usage
             for choice in event["choices"]:
                 piece = choice.get("text") or choice.get("delta", {}).get("content") or ""
-                times += [time.monotonic()] if piece or choice.get("finish_reason") else []
                 text += piece
-    worker = reply.headers.get("x-hostler-worker")
-    return SimpleNamespace(seconds=times[0] - began, times=times, text=text, usage=usage, worker=worker)
+                if piece or choice.get("finish_reason"):
+                    arrivals.append(time.monotonic())
+    return Reply(arrivals[0] - sent_at, arrivals, text, usage, response.headers.get("x-hostler-worker"))
 
 
 def conclude(targets: dict[str, bool]) -> None:
+    """Prints whether each target was met, and exits with 1 if any was missed."""
     for target, met in targets.items():
         print(f"{'met' if met else 'MISSED'}: {target}")
-    sys.exit(not all(targets.values()))
+    sys.exit(0 if all(targets.values()) else 1)
