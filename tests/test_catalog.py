@@ -13,8 +13,8 @@ from hostler.inventory.assembly import DEFAULT_ORDER, Assembly
 from hostler.metrics import Metrics
 from hostler.upstream.listing import Listed, Listing
 from hostler_backends.engines import ENGINES, choose_engine
-from hostler_backends.engines.adapter import Ability
 from hostler_backends.models.info import Format, ModelError, Task
+from hostler_backends.protocol.abilities import Ability
 from support import files
 
 CONFIG = """

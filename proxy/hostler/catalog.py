@@ -7,9 +7,9 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from hostler_backends.discovery import Skipped
-from hostler_backends.engines.adapter import Ability
 from hostler_backends.models.info import Format
 from hostler_backends.models.names import QUANTIZATION
+from hostler_backends.protocol.abilities import Ability
 
 from .errors import HostlerError, unavailable
 from .variants import Variant

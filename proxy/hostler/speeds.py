@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 FORMAT_VERSION = 1
-BENCH_ID = "hostler-bench"  # the request id of its random prompts
 
 _TYPICAL = 500, 250  # tokens that a request reads beyond its cache, and writes
 _WEIGHT = 0.2  # of a new measurement

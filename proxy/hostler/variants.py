@@ -70,7 +70,7 @@ class Variant:
 
     def on(self, engine: Engine) -> "Variant":
         footprint = engine.footprint if self.settings.memory is None else Footprint(self.settings.memory)
-        return replace(self, adapter=engine, parallel=engine.at_once, context=engine.context, footprint=footprint)
+        return replace(self, adapter=engine, parallel=engine.concurrency, context=engine.context, footprint=footprint)
 
     def with_context(self, tokens: int) -> "Variant":
         """At most the model's own limit."""

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler.dialects import ROUTES
-from hostler.upstream.chunks import read_chunk, read_members
+from hostler_backends.protocol.chunks import read_chunk, read_members
 from support.harness import HELLO, wait_until
 from support.wire import cut
 

@@ -1,13 +1,11 @@
 """A conversation returns to the worker that has read it."""
 
-import json
-
-import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler.caches import Slots, Trail
 from hostler.speeds import Speed
+from hostler_backends.protocol.request import Kind, Request
 from support.harness import text_of
 from support.scheduling import NOW, decide, pool, waiter
 
@@ -19,8 +17,12 @@ def chat(name, turns):
     return [SYSTEM, *said]
 
 
+def of(**prompt):
+    return Trail.of(Request(kind=Kind.CHAT, **prompt))
+
+
 def trail(name, turns=1):
-    return Trail.of({"messages": msgspec.Raw(json.dumps(chat(name, turns)).encode())})
+    return of(messages=chat(name, turns))
 
 
 def hold(slots, *trails):
@@ -31,7 +33,7 @@ def hold(slots, *trails):
 
 @given(st.text("ab", max_size=3000), st.text("cd", min_size=1, max_size=600))
 def test_a_shared_prefix_is_found_to_within_a_piece(common, rest):
-    shared = Trail.of({"prompt": common + rest}).shared(Trail.of({"prompt": common + "x" + rest}))
+    shared = of(prompt=common + rest).shared(of(prompt=common + "x" + rest))
     assert len(common) - 256 <= shared <= len(common) + 3
 
 
@@ -41,10 +43,10 @@ def test_a_shared_system_prompt_makes_no_home():
 
 
 def test_a_shared_preamble_does_not_make_two_tasks_one_conversation():
-    first, second = (Trail.of({"messages": [*chat("preamble", 1), {"role": "user", "content": task}]}) for task in "ab")
+    first, second = (of(messages=[*chat("preamble", 1), {"role": "user", "content": task}]) for task in "ab")
     assert not second.follows(first)
     edited = [*chat("a", 2)[:-1], {"role": "user", "content": "edited"}]
-    assert Trail.of({"messages": edited}).follows(Trail.of({"messages": chat("a", 2)}))
+    assert of(messages=edited).follows(trail("a", 2))
 
 
 def test_conversations_keep_their_slots_until_all_are_taken_and_the_oldest_goes():

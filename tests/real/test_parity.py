@@ -217,9 +217,12 @@ def test_a_tool_that_was_found_by_a_search_can_be_called_and_the_prefix_holds(ho
     messages = [*HELLO, {"role": "assistant", "content": asked}, {"role": "user", "content": found}]
     tools = [{"name": "weather", "input_schema": WEATHER, "defer_loading": True}, search]
     # The parrot can't be steered through this API, so the translation is sent on by hand.
-    call, _ = ROUTES["/v1/messages"].read(json.dumps({**first, "messages": messages, "tools": tools}).encode())
+    request, _ = ROUTES["/v1/messages"].read(json.dumps({**first, "messages": messages, "tools": tools}).encode())
     reply = hostler.chat(
-        **json.loads(msgspec.json.encode(call.fields)), logit_bias=parrot.take("call"), temperature=0
+        **json.loads(msgspec.json.encode(request.as_json())),
+        loaded_tools=request.loaded_tools,
+        logit_bias=parrot.take("call"),
+        temperature=0,
     ).json()
     assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "weather"
     assert (

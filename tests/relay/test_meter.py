@@ -7,7 +7,7 @@ import pytest
 
 from hostler.metrics import Metrics
 from hostler.relay import meter as module
-from hostler.upstream.chunks import read_chunk, read_members
+from hostler_backends.protocol.chunks import read_chunk, read_members
 
 
 def piece(delta, finish=None, tokens=None):

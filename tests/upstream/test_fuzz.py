@@ -12,7 +12,7 @@ from hostler.errors import HostlerError
 from hostler.upstream.client import Client
 from hostler.upstream.connection import Connection
 from hostler.upstream.exchange import Exchange, Upstream
-from hostler_backends.engines.llama_server import LlamaServerApi
+from hostler_backends.engines.llama_server_adapter import LlamaServerAdapter
 from support.harness import HELLO
 from support.wire import cut
 
@@ -64,9 +64,9 @@ def outcome(pieces, stream=False):
         client = Client("http://localhost/v1")
         client._connect = connect
         body = json.dumps({"model": "m", "messages": HELLO, "stream": stream}).encode()
-        call, new_writer = ROUTES["/v1/chat/completions"].read(body)
+        request, new_writer = ROUTES["/v1/chat/completions"].read(body)
         writer, written = new_writer(), b""
-        with Exchange(Upstream("w", client, LlamaServerApi(model="m")), call.route, call.fields, "id") as exchange:
+        with Exchange(Upstream("w", client, LlamaServerAdapter(model="m")), request, "id") as exchange:
             while chunks := await exchange.read():
                 written += writer.feed(chunks)
         return written + writer.finish(None)

@@ -1,4 +1,4 @@
-"""One adapter an engine. An engine's quirks stop here."""
+"""The adapters, one for each engine, and the choice between them. Nothing outside knows an engine's quirks."""
 
 from collections.abc import Mapping
 
@@ -7,20 +7,22 @@ from .adapter import Adapter
 from .engine import Engine
 from .llama_cpp_python import LlamaCppPython
 from .llama_server import LlamaServer
-from .llama_server_api import LlamaServerApi
+from .llama_server_adapter import LlamaServerAdapter
 from .mlx_lm import MlxLm
 
 ENGINES: Mapping[str, type[Engine]] = {engine.name: engine for engine in (MlxLm, LlamaServer, LlamaCppPython)}
-"""In order of preference."""
+"""The engines by name, in order of preference."""
 
 _TASK_WORDS = {Task.CHAT: "chat", Task.EMBED: "embedding", Task.RERANK: "reranking"}
 
 
 def able_engines(kind: Format, task: Task) -> list[type[Engine]]:
+    """Lists the engines that run this format and task, whether or not they are installed."""
     return [engine for engine in ENGINES.values() if engine.format is kind and task in engine.tasks]
 
 
 def choose_engine(kind: Format, task: Task, wanted: str | None, env: Mapping[str, str]) -> type[Engine]:
+    """Returns the wanted engine, or else the first installed one that is able. Its error says how to get one."""
     candidates = [engine for engine in ENGINES.values() if engine.format is kind]
     if wanted:
         if ENGINES[wanted] not in candidates:
@@ -35,16 +37,18 @@ def choose_engine(kind: Format, task: Task, wanted: str | None, env: Mapping[str
     for engine in able:
         if engine.installed(env):
             return engine
-    raise ModelError("; or ".join(f"{engine.name} is not installed. Run: {engine.install_line()}" for engine in able))
+    fixes = [f"{engine.name} is not installed. Run: {engine.install_line()}" for engine in able]
+    raise ModelError("; or ".join(fixes))
 
 
 def adapter_for_listing(model: str, owned_by: object, continues: bool) -> tuple[Adapter, Format]:
-    """What an attached server gives away about itself in its model list."""
+    """Returns the adapter and the format for an attached server's model, by the `owned_by` of its model list."""
     if owned_by == "llamacpp":
-        return LlamaServerApi(model=model, continues=continues), Format.GGUF
+        return LlamaServerAdapter(model=model, continues=continues), Format.GGUF
     return Adapter(model=model, continues=continues), Format.OTHER
 
 
 def listing_interrupts(owned_by: object) -> bool:
-    """Any second request to llama_cpp.server, even for its model list, ends its live stream."""
+    """Says whether asking a server for its model list would end the stream that it is sending."""
+    # This is llama-cpp-python's own server, where any second request does that.
     return owned_by == "me"

@@ -1,53 +1,22 @@
-"""The adapters' common ground: what a worker can do, how to start it, and how to phrase a request for it."""
+"""What all adapters share. An adapter knows one kind of worker: what it can do, and how to talk to it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
 
-Fields = dict[str, Any]
-"""A request's top-level fields. Token limits, `stop`, `top_k`, `seed`, `n` and a list of prompts are decoded.
-
-`loaded_tools` is Hostler's own: further tools that may be called, which the conversation itself describes.
-"""
-
-
-def decoded(fields: Fields, name: str, default: Any = None) -> Any:
-    value = fields.get(name, default)
-    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+from ..protocol.abilities import Ability
+from ..protocol.history import TemplateRules, normalize_history
+from ..protocol.reader import ReplyReader
+from ..protocol.request import GENERATING, Json, Kind, Request
 
 
-class Ability(StrEnum):
-    """What a request may need. Each value completes "this variant can't ..."."""
-
-    GENERATE = "generate text"
-    EMBED = "make embeddings"
-    RERANK = "rerank"
-    IMAGES = "see images"
-    TOOLS = "call tools"
-    JSON = "follow a response_format"
-    CHOICES = "give several choices"
-    LOGPROBS = "report logprobs"
-    ECHO = "take `echo` or `suffix`"
-    JSON_BESIDE_TOOLS = "offer tools beside a response_format"
-    LOGPROBS_BESIDE_TOOLS = "report logprobs beside tools"
-    LLAMA_SAMPLING = (
-        "take llama.cpp's own `grammar` and samplers, such as mirostat, DRY, `typical_p` and `repeat_last_n`"
-    )
-    XTC = "sample with XTC"
-    SERVICES = "take `functions`, `best_of`, `dimensions`, `min_tokens`, `web_search_options`, audio or guided decoding"
-    CONTINUE = "continue an assistant message (a command or a server needs `continues: true`)"
-    CONTINUE_REASONING = "continue its reasoning"
-
-
-CONTINUING = frozenset({Ability.CONTINUE, Ability.CONTINUE_REASONING})
-
-
-class Unphrasable(Exception):
+class UnsupportedRequest(Exception):
     """This engine can't do what is asked, though another might. The text completes "the worker ..."."""
 
 
@@ -55,76 +24,114 @@ class Cause(Enum):
     """Why a worker refused a request, where its status code doesn't tell."""
 
     BAD_REQUEST = auto()
-    BAD_OUTPUT = auto()  # the model wrote something that the engine can't parse
+    BAD_OUTPUT = auto()  # The model wrote something that the engine can't parse.
     UNSUPPORTED = auto()
     TOO_LONG = auto()
-    CROWDED = auto()  # the request would fit if it had the worker to itself
+    POOL_FULL = auto()  # The request would fit in the KV pool if it had the worker to itself.
 
 
-@dataclass(frozen=True)
-class Probe:
-    """A request for one token, one embedding or one score."""
+# A probe is the smallest request that makes a worker really compute something: one token, embedding or score.
+_GREEDY = {"temperature": Raw(b"0")}
+CHAT_PROBE = Request(kind=Kind.CHAT, messages=[{"role": "user", "content": "Hi"}], max_tokens=1, other=_GREEDY)
+TEXT_PROBE = Request(kind=Kind.COMPLETION, prompt="Hi", max_tokens=1, other=_GREEDY)
+EMBED_PROBE = Request(kind=Kind.EMBEDDINGS, other={"input": Raw(b'"Hi"')})
+RERANK_PROBE = Request(kind=Kind.RERANK, other={"query": Raw(b'"Hi"'), "documents": Raw(b'["Hi"]')})
 
-    route: str
-    fields: Fields
-
-
-_TOO_LONG = ("context_length_exceeded", "exceed_context_size_error", "maximum context length")  # the last is vLLM's
-_ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
-CHAT_PROBE = Probe("/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], **_ONE_TOKEN})
-TEXT_PROBE = Probe("/completions", {"prompt": "Hi", **_ONE_TOKEN})
-EMBED_PROBE = Probe("/embeddings", {"input": "Hi"})
-RERANK_PROBE = Probe("/rerank", {"query": "Hi", "documents": ["Hi"]})
+# These are OpenAI's, llama-server's and vLLM's words for a prompt that is too long.
+_TOO_LONG = ("context_length_exceeded", "exceed_context_size_error", "maximum context length")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """Any OpenAI-compatible server. It is trusted to do whatever it is asked, except to continue a reply."""
+    """The adapter for any OpenAI-compatible server. It is trusted to do all that is asked, except continue a reply."""
 
     name: ClassVar[str] = "server"
-    usage_per_choice: ClassVar[bool] = False  # a stream reports usage once for each choice, not once in all
-    counts_as_it_goes: ClassVar[bool] = False  # each chunk has its token counts
-    beats_each_step: ClassVar[bool] = False  # a step without text sends a comment
-    sees_alone: ClassVar[bool] = False  # a request with images stops its batching
-    may_echo: ClassVar[bool] = False  # a continuation may begin with what it continues
+    reader: ClassVar[type[ReplyReader]] = ReplyReader
+    counts_each_token: ClassVar[bool] = False  # Its chunks carry running token counts.
 
-    model: str  # the name that the worker knows it by
-    continues: bool = False
+    model: str  # The name that the worker knows the model by.
+    continues: bool = False  # The `continues` setting: it goes on with a trailing assistant message.
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:
-        return frozenset(Ability) - (CONTINUING - {Ability.CONTINUE} if self.continues else CONTINUING)
+        lacking = {Ability.CONTINUE_REASONING}
+        if not self.continues:
+            lacking.add(Ability.CONTINUE)
+        return frozenset(Ability) - lacking
 
-    def phrase(self, fields: Fields) -> Fields:
-        phrased = {**fields, "model": self.model}
-        phrased.pop("loaded_tools", None)
-        return phrased
+    def to_engine_request(self, request: Request, slot: int | None = None) -> Json:
+        """Returns the body to send to the worker. `slot` is the KV cache slot to use, if Hostler chose one."""
+        body = self._to_body(self._prepare(request))
+        if self._hostler_meets_stop_strings(request):
+            body["stop"] = []
+        if slot is not None:
+            body["id_slot"] = slot
+        return body
+
+    def reply_reader(self, request: Request) -> ReplyReader:
+        return self.reader(request, worker_has_stop_strings=not self._hostler_meets_stop_strings(request))
 
     def cause(self, error: Mapping[str, Any]) -> Cause | None:
+        """Reads the cause from the `error` object of a worker's refusal."""
         said = f"{error.get('code')} {error.get('type')} {error.get('message')}"
-        return Cause.TOO_LONG if any(words in said for words in _TOO_LONG) else None
+        if any(words in said for words in _TOO_LONG):
+            return Cause.TOO_LONG
+        return None
+
+    def may_write_silently(self, request: Request) -> bool:
+        """Says whether the worker may send nothing for as long as it takes to write a tool call."""
+        return bool(request.tools)
+
+    def needs_worker_alone(self, request: Request) -> bool:
+        """Says whether the request would stop the worker from batching, and so hold up any others on it."""
+        return False
+
+    def _prepare(self, request: Request) -> Request:
+        """Rewrites what this kind of worker would not understand, still in OpenAI's terms."""
+        # Nothing says what a server's template accepts. A client that speaks OpenAI's API may know, so its own
+        # messages are left as it wrote them.
+        if not request.translated:
+            return request
+        return replace(request, messages=normalize_history(request.messages, TemplateRules()))
+
+    def _to_body(self, request: Request) -> Json:
+        """Spells a prepared request as this kind of worker wants it."""
+        body = request.as_json()
+        body["model"] = self.model
+        if request.kind in GENERATING:
+            # A stream gives a time to the first token, and can be cancelled, even if the client wants a whole reply.
+            body["stream"] = True
+            body["stream_options"] = {"include_usage": True}
+        return body
+
+    def _hostler_meets_stop_strings(self, request: Request) -> bool:
+        """Says whether Hostler hangs up at a stop string, which it must see in order to name it.
+
+        That would lose the usage of a worker that reports it only at the end, so such a worker stops by itself.
+        """
+        return request.names_stop and self.counts_each_token
 
 
 @dataclass(frozen=True, kw_only=True)
 class Program(Adapter, ABC):
-    """A server that Hostler starts."""
+    """The adapter for a server that Hostler starts."""
 
-    listens_on_socket: ClassVar[bool] = True  # else on a loopback port
+    listens_on_socket: ClassVar[bool] = True  # Otherwise it listens on a loopback port.
 
     args: tuple[str, ...] = ()
 
     @abstractmethod
     def command(self, address: str) -> list[str]:
-        """`address` is the socket's path, or the port."""
+        """Returns the command line. `address` is the socket's path, or the port."""
 
     @property
     @abstractmethod
-    def probes(self) -> Sequence[Probe]:
-        """The worker is ready once any of them gets a result."""
+    def probes(self) -> Sequence[Request]:
+        """The requests that test a new worker. It is ready once any of them gets a result."""
 
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
         return dict(inherited)
 
     def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
-        """Fitted to the version that is there, and a notice of what that costs. It may block."""
+        """Returns the adapter fitted to the installed version, and a notice of what that costs. It may block."""
         return self, None

@@ -1,15 +1,18 @@
-"""Any OpenAI-compatible program that the user names."""
+"""The adapter for any OpenAI-compatible program that the config names as a `command`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .adapter import CHAT_PROBE, EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Probe, Program
+from ..protocol.request import Request
+from .adapter import CHAT_PROBE, EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Program
 
 PORT = "${PORT}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Command(Program):
+    """A program that listens on the port that it is given. `args` is its whole command line."""
+
     name = "command"
     listens_on_socket = False
 
@@ -20,5 +23,6 @@ class Command(Program):
         return {**inherited, "PORT": address}
 
     @property
-    def probes(self) -> Sequence[Probe]:
-        return CHAT_PROBE, TEXT_PROBE, EMBED_PROBE, RERANK_PROBE  # nothing says what kind of model it runs
+    def probes(self) -> Sequence[Request]:
+        # Nothing says what kind of model it runs.
+        return CHAT_PROBE, TEXT_PROBE, EMBED_PROBE, RERANK_PROBE

@@ -1,4 +1,4 @@
-"""What the three engines share, so that a request means the same on each."""
+"""What the adapters of the three engines share, so that a request means the same on each."""
 
 import hashlib
 import os
@@ -11,28 +11,48 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from msgspec import Raw
+from msgspec.structs import replace
+
 from ..machine import Gpu
 from ..models.gguf import shards
 from ..models.info import Format, ModelError, ModelInfo, Task
 from ..models.memory import Footprint, kv_cache_bytes
-from .adapter import CONTINUING, EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Ability, Fields, Probe, Program, decoded
+from ..protocol.abilities import CONTINUING, Ability
+from ..protocol.history import TemplateRules
+from ..protocol.request import GENERATING, Json, Request
+from .adapter import EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Program
 from .installation import stamp
-from .phrasing import narrowed_tools, plain_messages, template_variables, without_nulls
+from .simplify import simplify
 from .tool_template import with_tools
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.0}
-"""For whatever neither the request nor the model's makers chose."""
+"""The sampling settings that apply where neither the request nor the model's makers chose any."""
 
 _PROBES = {Task.CHAT: TEXT_PROBE, Task.EMBED: EMBED_PROBE, Task.RERANK: RERANK_PROBE}
+_NULL = Raw(b"null")
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """How a running engine keeps conversations in its KV cache."""
+
+    slots: int  # How many conversations it keeps.
+    can_save: bool  # It can write a slot to a file and read it back.
+    shares_prefixes: bool = False  # A request can reuse the start of any slot's conversation, not only of its own.
+    pool_tokens: int | None = None  # The size of the KV pool that all slots share, if Hostler must make room in it.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Engine(Program):
+    """The adapter for an engine that runs one model file or folder, with settings that Hostler chose."""
+
     format: ClassVar[Format]
     tasks: ClassVar[frozenset[Task]]
     chat_abilities: ClassVar[frozenset[Ability]]
-    template_variable: ClassVar[str] = "HOSTLER_CHAT_TEMPLATE"  # in the environment, so that `args` can override it
-    pools_prefixes: ClassVar[bool] = False  # a request can reuse any conversation's prefix, not only its slot's
+    # A template is passed in this environment variable, and not as a flag, so that `args` can override it.
+    template_variable: ClassVar[str] = "HOSTLER_CHAT_TEMPLATE"
+    counts_each_token = True
 
     info: ModelInfo
     context: int
@@ -40,112 +60,163 @@ class Engine(Program):
     kv_bits: int | None = None
     gpu: Gpu | None = None
 
+    # The installation
+
     @classmethod
     @abstractmethod
     def installed(cls, env: Mapping[str, str]) -> bool: ...
 
     @classmethod
     @abstractmethod
-    def install_line(cls) -> str: ...
+    def install_line(cls) -> str:
+        """Returns the shell command that installs the engine."""
 
     @classmethod
     @abstractmethod
     def identity(cls, env: Mapping[str, str]) -> str:
-        """Changes whenever the engine does."""
+        """Returns a text that changes whenever the installed engine does."""
 
     @classmethod
     @abstractmethod
     def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
-        """Its version, and what is wrong with it together with the fix."""
+        """Returns the installed version, and what is wrong with it together with the fix."""
 
-    def cache_key(self, env: Mapping[str, str]) -> str:
-        """A saved KV cache is good only for the same weights, engine and settings. Context and slots don't matter."""
-        path = self.info.path
-        files = [path]
-        with suppress(OSError, ModelError):
-            files = sorted(path.glob("[!.]*.*")) if path.is_dir() else shards(path)
-        named = [file for word in self.args if os.path.isfile(file := Path(word))]  # noqa: PTH113 - such as a LoRA
-        facts = (self.name, self.identity(env), [stamp(file) for file in (*files, *named)], self.kv_bits, self.args)
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
+    # What a worker can do, and what it costs
 
-    @property
-    def saves(self) -> bool:
-        """Whether it saves and restores a conversation's KV cache at /slots, as llama-server does."""
-        return False
-
-    def saved_bytes(self, tokens: int) -> int:
-        return kv_cache_bytes(self.info.shape, tokens, self.kv_bits)
-
-    def conversations(self, batch: int) -> int:
-        """How many a worker keeps cached."""
-        return batch
-
-    @property
-    def at_once(self) -> int:
-        """How many requests a worker really runs at once."""
-        return self.parallel
-
-    @property
-    @abstractmethod
-    def footprint(self) -> Footprint:
-        """A worker's peak with every slot full. `command` passes the limits that make it true."""
+    @cached_property
+    def abilities(self) -> frozenset[Ability]:
+        if self.info.task is Task.EMBED:
+            return frozenset({Ability.EMBED})
+        if self.info.task is Task.RERANK:
+            return frozenset({Ability.RERANK})
+        abilities = self.chat_abilities | CONTINUING | {Ability.GENERATE}
+        return abilities if self.sees_images else abilities - {Ability.IMAGES}
 
     @property
     def sees_images(self) -> bool:
         return self.info.vision and Ability.IMAGES in self.chat_abilities
 
-    @cached_property
-    def abilities(self) -> frozenset[Ability]:
-        if self.info.task is not Task.CHAT:
-            return frozenset({Ability.EMBED if self.info.task is Task.EMBED else Ability.RERANK})
-        lacking = set() if self.sees_images else {Ability.IMAGES}
-        return (self.chat_abilities | CONTINUING | {Ability.GENERATE}) - lacking
+    @property
+    def concurrency(self) -> int:
+        """How many requests a worker really runs at once, which may be fewer than `parallel`."""
+        return self.parallel
 
     @property
-    def probes(self) -> Sequence[Probe]:
+    @abstractmethod
+    def footprint(self) -> Footprint:
+        """A worker's peak memory, with every slot full. `command` passes the limits that keep it true."""
+
+    # Its KV cache
+
+    def cache_layout(self, concurrency: int) -> CacheLayout:
+        """Describes the cache of a worker that says that it runs this many requests at once."""
+        return CacheLayout(slots=concurrency, can_save=True, pool_tokens=self.context)
+
+    def saved_bytes(self, tokens: int) -> int:
+        """Estimates the size of the file that a slot with this many tokens is saved to."""
+        return kv_cache_bytes(self.info.shape, tokens, self.kv_bits)
+
+    def cache_key(self, env: Mapping[str, str]) -> str:
+        """Names what a saved KV cache depends on: the weights, the engine and its settings, but not the context."""
+        path = self.info.path
+        files = [path]
+        with suppress(OSError, ModelError):
+            files = sorted(path.glob("[!.]*.*")) if path.is_dir() else shards(path)
+        # An argument may name a file that changes the weights, such as a LoRA.
+        files += [Path(word) for word in self.args if os.path.isfile(word)]  # noqa: PTH113 - Path's can raise
+        facts = (self.name, self.identity(env), [stamp(file) for file in files], self.kv_bits, self.args)
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
+
+    # Starting a worker
+
+    @property
+    def probes(self) -> Sequence[Request]:
         return (_PROBES[self.info.task],)
 
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
-        template = {self.template_variable: self.taught_template} if self.taught_template else {}
-        return {**inherited, **template, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+        env = {**inherited, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+        if self.template_with_tools:
+            env[self.template_variable] = self.template_with_tools
+        return env
 
     @cached_property
-    def taught_template(self) -> str | None:
-        """The model's template with tools added, if it has none and `args` bring no other."""
+    def template_with_tools(self) -> str | None:
+        """The model's template with tools added. It is None if it has them already, or if `args` bring another."""
+        return None if self._args_bring_template else with_tools(self.info.template)
+
+    @property
+    def _args_bring_template(self) -> bool:
         flags = {word.replace("_", "-").partition("=")[0] for word in self.args}
-        return None if flags & {"--chat-template", "--chat-template-file"} else with_tools(self.info.template)
+        return bool(flags & {"--chat-template", "--chat-template-file"})
 
-    def phrase(self, fields: Fields) -> Fields:
-        fields = without_nulls({**fields, "model": self.model})
-        if self.info.task is not Task.CHAT:
-            return fields
-        fields |= plain_messages(fields) | narrowed_tools(fields) | template_variables(fields)
-        if "repetition_penalty" in fields:
-            fields["repeat_penalty"] = fields.pop("repetition_penalty")
-        if decoded(fields, "repeat_penalty") == 0:  # mlx-lm's "off", by which llama.cpp would divide
-            fields["repeat_penalty"] = 1
-        limit = fields.pop("max_completion_tokens", None) or fields.get("max_tokens", self.context)
-        fields = {**SAMPLING, **self.info.sampling, **fields, "max_tokens": min(limit, self.context)}
-        stop = fields.get("stop", [])
-        fields["stop"] = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
-        fields["top_k"] = max(fields["top_k"], 0)  # -1 is another spelling of "off"
-        if (seed := fields.pop("seed", -1)) != -1:  # and of "random"
-            fields["seed"] = seed % 2**31
-        return fields
+    # Requests
 
+    @cached_property
+    def template_rules(self) -> TemplateRules:
+        template = "" if self._args_bring_template else self.info.template
+        return TemplateRules.of(template, self.sees_images)
 
-OUR_WORKERS_ABILITIES = frozenset(
-    {
-        Ability.TOOLS,
-        Ability.JSON,
-        Ability.CHOICES,
-        Ability.LOGPROBS,
-        Ability.JSON_BESIDE_TOOLS,
-        Ability.LOGPROBS_BESIDE_TOOLS,
-    }
-)
+    def _prepare(self, request: Request) -> Request:
+        if _NULL in request.other.values():
+            # Engines take a null for a value of the wrong type.
+            other = {name: value for name, value in request.other.items() if value != _NULL}
+            request = replace(request, other=other)
+        return simplify(request, self.template_rules)
+
+    def _to_body(self, request: Request) -> Json:
+        body = super()._to_body(request)
+        if request.kind not in GENERATING:
+            return body
+        body = {**SAMPLING, **self.info.sampling, **body}
+        body.pop("max_completion_tokens", None)
+        body["max_tokens"] = min(request.token_limit or self.context, self.context)
+        stop_strings = [request.stop] if isinstance(request.stop, str) else request.stop or []
+        body["stop"] = [text for text in stop_strings if text]
+        _spell_sampling(request, body)
+        return body
 
 
-def worker_command(module: str) -> list[str]:
-    """With -P, a file in the current folder can't shadow the engine's modules."""
-    return [sys.executable, "-P", "-m", f"hostler_backends.workers.{module}"]
+def _spell_sampling(request: Request, body: Json) -> None:
+    """Turns the sampling values that mean different things on different engines into ones that mean the same."""
+    penalty = body.pop("repetition_penalty", request.repeat_penalty)
+    if penalty is not None:
+        # For mlx-lm 0 means no penalty, but llama.cpp would divide by it.
+        body["repeat_penalty"] = 1 if penalty == 0 else penalty
+    # Some clients write -1 for no top-k, and for a random seed.
+    body["top_k"] = max(body["top_k"], 0)
+    if request.seed == -1:
+        del body["seed"]
+    elif request.seed is not None:
+        body["seed"] = request.seed % 2**31
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonEngine(Engine):
+    """The adapter for an engine that is a Python library, which one of our own workers serves."""
+
+    chat_abilities = frozenset(
+        {
+            Ability.TOOLS,
+            Ability.JSON,
+            Ability.CHOICES,
+            Ability.LOGPROBS,
+            Ability.JSON_BESIDE_TOOLS,
+            Ability.LOGPROBS_BESIDE_TOOLS,
+        }
+    )
+
+    def may_write_silently(self, request: Request) -> bool:
+        # Our workers send a comment for each step that has no text.
+        return False
+
+    def _to_body(self, request: Request) -> Json:
+        body = super()._to_body(request)
+        if request.loaded_tools:
+            body["loaded_tools"] = request.loaded_tools
+        return body
+
+    @staticmethod
+    def worker_command(module: str) -> list[str]:
+        """Returns the command that runs one of our workers."""
+        # With -P, a file in the current folder can't shadow the engine's modules.
+        return [sys.executable, "-P", "-m", f"hostler_backends.workers.{module}"]

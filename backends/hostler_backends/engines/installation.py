@@ -11,22 +11,26 @@ from pathlib import Path
 
 
 def stamp(file: Path) -> str:
+    """Returns a text that changes whenever the file does. For a missing file it matches no other."""
     try:
         status = file.stat()
     except OSError:
-        return uuid.uuid4().hex  # matches nothing
+        return uuid.uuid4().hex
     return f"{file.resolve()} {status.st_size} {status.st_mtime_ns}"
 
 
 def package_versions(*names: str) -> str:
-    """From the names of their .dist-info folders. importlib.metadata would cost the proxy some megabytes."""
-    return " ".join(
-        each.name for folder in sys.path for name in names for each in Path(folder).glob(f"{name}-*.dist-info")
-    )
+    """Returns the names of these packages' .dist-info folders, which hold their versions."""
+    # Importing importlib.metadata would cost the proxy some megabytes.
+    found: list[str] = []
+    for folder in sys.path:
+        for name in names:
+            found += [each.name for each in Path(folder).glob(f"{name}-*.dist-info")]
+    return " ".join(found)
 
 
 def package_version(name: str) -> tuple[int, ...]:
-    """Empty for one that is not installed."""
+    """Returns a package's version as numbers, or no numbers if it is not installed."""
     return tuple(map(int, re.findall(r"\d+", package_versions(name))[:3]))
 
 
@@ -35,7 +39,7 @@ def dotted(version: tuple[int, ...]) -> str:
 
 
 def output_of(command: list[str], env: Mapping[str, str]) -> tuple[bool, str]:
-    """Whether it succeeded, and all that it wrote."""
+    """Runs a command, and returns whether it succeeded and all that it wrote."""
     try:
         result = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -44,7 +48,7 @@ def output_of(command: list[str], env: Mapping[str, str]) -> tuple[bool, str]:
 
 
 def pip_install(*requirements: str) -> str:
-    """The line that installs into Hostler's own environment, which has no pip if uv made it."""
+    """Returns the shell command that installs into Hostler's own environment, which has no pip if uv made it."""
     if find_spec("pip"):
         return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
     return shlex.join(["uv", "pip", "install", "--python", sys.executable, *requirements])

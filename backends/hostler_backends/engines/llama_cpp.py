@@ -1,5 +1,6 @@
 """The memory of llama.cpp, which both GGUF engines run on."""
 
+import math
 import platform
 from dataclasses import dataclass
 
@@ -8,35 +9,58 @@ from ..models.info import Format, Task
 from ..models.memory import MIB, Footprint, activation_values
 from .engine import Engine
 
-BATCH = 512  # tokens that it computes at once
+BATCH = 512  # The tokens that it computes at once.
 
-# On a CPU it copies tensors of these types into a layout of its own.
+# On a CPU, llama.cpp copies tensors of these types into a layout of its own.
 _REPACKED = {"Q4_0", "Q4_K", "Q2_K", "IQ4_NL", "MXFP4"}
-_REPACKED_ON_ARM = {"Q5_K", "Q6_K", "Q8_0"}
+_REPACKED_ON_ARM = _REPACKED | {"Q5_K", "Q6_K", "Q8_0"}
+
+_POOL_STEP = 256  # It rounds its KV pool up to a multiple of this many tokens.
+_BYTES_PER_VALUE = 4  # It computes in 32-bit floats.
+_MASK_BYTES = 6  # For each pair of a token in the batch and a token in the pool.
+_VOCABULARY_BYTES = 600  # For each token of the vocabulary.
 _GPU_RUNTIME = 500 * MIB
 _IMAGE_BUFFERS = 500 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaCppEngine(Engine):
+    """An engine that is built on llama.cpp."""
+
     format = Format.GGUF
 
     @property
     def maps_weights(self) -> bool:
-        """Mapping weights that are then repacked would hold them twice."""
-        repacked = _REPACKED | (_REPACKED_ON_ARM if platform.machine() in ("arm64", "aarch64") else set())
-        return self.gpu is not None or not repacked & self.info.tensors.keys()
+        """Whether the weights are mapped from their file. Mapping weights that get repacked would hold them twice."""
+        if self.gpu is not None:
+            return True
+        repacked = _REPACKED_ON_ARM if platform.machine() in ("arm64", "aarch64") else _REPACKED
+        return repacked.isdisjoint(self.info.tensors)
 
     @property
     def pool_tokens(self) -> int:
-        return -(-self.context // 256) * 256
+        """The size of the KV pool, which all of a worker's slots share."""
+        return math.ceil(self.context / _POOL_STEP) * _POOL_STEP
 
     def _footprint(self, runtime: int, caches: int) -> Footprint:
-        info, shape, pool = self.info, self.info.shape, self.pool_tokens
-        batch = min(BATCH, pool) if info.task is Task.CHAT else pool  # an input to embed is one batch
-        compute = 4 * (activation_values(shape, batch) + batch * shape.vocabulary) + 6 * batch * pool  # and the mask
-        each = runtime + shape.vocabulary * 600 + caches + compute
-        each += info.projector_bytes + _IMAGE_BUFFERS if info.projector and self.sees_images else 0
-        if self.gpu is Gpu.DISCRETE:  # each worker copies the weights to the card
+        """Adds llama.cpp's buffers and the weights to the bytes of an engine's runtime and KV caches."""
+        info = self.info
+        each = runtime + caches + self._compute_bytes + info.shape.vocabulary * _VOCABULARY_BYTES
+        if info.projector and self.sees_images:
+            each += info.projector_bytes + _IMAGE_BUFFERS
+        if self.gpu is Gpu.DISCRETE:
+            # Each worker copies the weights to the card.
             return Footprint(each + _GPU_RUNTIME + info.weights_bytes)
-        return Footprint(each, info.weights_bytes) if self.maps_weights else Footprint(each + info.weights_bytes)
+        if self.maps_weights:
+            return Footprint(each, info.weights_bytes)
+        return Footprint(each + info.weights_bytes)
+
+    @property
+    def _compute_bytes(self) -> int:
+        """The buffers for one batch: its activations, its logits and its attention mask."""
+        shape = self.info.shape
+        pool = self.pool_tokens
+        # An input to embed or to rerank must fit in one batch.
+        batch = min(BATCH, pool) if self.info.task is Task.CHAT else pool
+        values = activation_values(shape, batch) + batch * shape.vocabulary
+        return _BYTES_PER_VALUE * values + _MASK_BYTES * batch * pool

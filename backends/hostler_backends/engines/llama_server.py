@@ -1,4 +1,4 @@
-"""llama.cpp's own server."""
+"""The adapter for llama.cpp's own server, as an engine that Hostler starts."""
 
 import re
 import shutil
@@ -12,19 +12,24 @@ from typing import Self
 from ..machine import Gpu
 from ..models.info import Task
 from ..models.memory import MIB, Footprint, kv_cache_bytes
-from .adapter import CONTINUING, Ability, Fields, decoded
+from ..protocol.abilities import CONTINUING, Ability
+from ..protocol.request import Json, Request
+from .engine import CacheLayout
 from .installation import output_of
 from .llama_cpp import BATCH, LlamaCppEngine
-from .llama_server_api import LlamaServerApi, in_its_terms
+from .llama_server_adapter import LlamaServerAdapter
 from .llama_server_build import Build, program_stamp
 
-_SETTINGS = ("LLAMA_ARG_", "LLAMA_API_KEY")
+_OWN_VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # The starts of the environment variables that configure it.
 _RUNTIME = 90 * MIB
-_CHECKPOINTS = 3  # of each slot's sliding-window and recurrent layers, which can't be rewound otherwise
+# Sliding-window and recurrent layers can't be rewound, so it keeps this many earlier states of them for each slot.
+_CHECKPOINTS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlamaServer(LlamaCppEngine, LlamaServerApi):
+class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
+    """A llama-server for one GGUF file. A request is spelled for llama-server, and then gets an engine's defaults."""
+
     name = "llama-server"
     tasks = frozenset(Task)
     chat_abilities = frozenset(
@@ -40,7 +45,7 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
     )
     template_variable = "LLAMA_ARG_CHAT_TEMPLATE"
 
-    found: Build = Build()  # noqa: RUF009 - frozen
+    build: Build = Build()  # noqa: RUF009 - frozen
 
     @classmethod
     def installed(cls, env: Mapping[str, str]) -> bool:
@@ -59,13 +64,14 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
 
     @classmethod
     def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
-        runs, said = output_of(["llama-server", "--version"], env)
-        if not (runs and (version := re.search(r"version: .*", said))):
-            return f"It doesn't run: {said[-200:]}", f"Install it again: {cls.install_line()}"
-        if losses := Build.on_path(env).losses():
+        runs, output = output_of(["llama-server", "--version"], env)
+        version = re.search(r"version: .*", output)
+        if not (runs and version):
+            return f"It doesn't run: {output[-200:]}", f"Install it again: {cls.install_line()}"
+        losses = Build.on_path(env).losses()
+        if losses:
             return version[0], cls._notice(losses)
-        devices = output_of(["llama-server", "--list-devices"], env)[1].rpartition("Available devices")[2]
-        if gpu and not re.search(r"^\s+(?!BLAS|CPU)\w+: ", devices, re.MULTILINE):
+        if gpu and not _lists_a_gpu(env):
             advice = "It has no GPU support, and this machine has a GPU. Install a Metal, CUDA, ROCm or Vulkan build."
             return version[0], advice
         return version[0], None
@@ -75,68 +81,96 @@ class LlamaServer(LlamaCppEngine, LlamaServerApi):
         return f"This llama-server lacks some flags: {'; '.join(losses)}. For a current one, run: {cls.install_line()}"
 
     def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
-        found = Build.on_path(env)
-        losses = found.losses(self._flags(""))
-        return replace(self, found=found), self._notice(losses) if losses else None
+        build = Build.on_path(env)
+        losses = build.losses(self._flags(address=""))
+        notice = self._notice(losses) if losses else None
+        return replace(self, build=build), notice
 
     @property
-    def at_once(self) -> int:
-        return self.parallel if self.found.takes("--kv-unified") else 1
+    def concurrency(self) -> int:
+        # Without one shared KV pool it would divide the context between its slots.
+        return self.parallel if self.build.takes("--kv-unified") else 1
 
-    @property
-    def saves(self) -> bool:
-        return self.found.takes("--slot-save-path") and not self.info.projector
+    def cache_layout(self, concurrency: int) -> CacheLayout:
+        can_save = self.build.takes("--slot-save-path") and not self.info.projector
+        return replace(super().cache_layout(concurrency), can_save=can_save)
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:
-        lacking = set(CONTINUING) if "--no-prefill-assistant" in self.args else set()
+        abilities = super().abilities
+        if "--no-prefill-assistant" in self.args:
+            abilities -= CONTINUING
         if not self.info.template and not any(word.startswith("--chat-template") for word in self.args):
-            lacking.add(Ability.TOOLS)  # it would drop them
-        return super().abilities - lacking
+            # Its fallback template would drop the tools.
+            abilities -= {Ability.TOOLS}
+        return abilities
 
     @property
     def footprint(self) -> Footprint:
-        shape, pool, bits = self.info.shape, self.pool_tokens, self.kv_bits
-        cache = kv_cache_bytes(shape, pool, bits, requests=self.parallel, batch=BATCH + 256)
-        checkpoints = _CHECKPOINTS * kv_cache_bytes(shape.bounded, pool, bits, requests=self.parallel)
-        return self._footprint(_RUNTIME, cache + checkpoints)
+        shape = self.info.shape
+        cache = kv_cache_bytes(shape, self.pool_tokens, self.kv_bits, requests=self.parallel, batch=BATCH + 256)
+        checkpoint = kv_cache_bytes(shape.bounded, self.pool_tokens, self.kv_bits, requests=self.parallel)
+        return self._footprint(_RUNTIME, cache + _CHECKPOINTS * checkpoint)
 
     def command(self, address: str) -> list[str]:
-        flags = ((flag, value) for flag, value in self._flags(address).items() if self.found.takes(flag))
-        return ["llama-server", *(str(word) for pair in flags for word in pair if word is not None), *self.args]
+        words = ["llama-server"]
+        for flag, value in self._flags(address).items():
+            if self.build.takes(flag):
+                words += [flag] if value is None else [flag, str(value)]
+        return [*words, *self.args]
 
     def _flags(self, address: str) -> dict[str, object]:
-        flags: dict[str, object] = {"--model": self.info.path, "--host": address, "--ctx-size": self.context}
-        flags |= dict.fromkeys(("--no-webui", "--jinja", "--no-context-shift", "--kv-unified"))
-        # Its cache of conversations beyond the slots' own would need twice the KV cache again, whatever its limit.
-        flags |= {"--parallel": self.at_once, "--cache-ram": 0, "--ctx-checkpoints": _CHECKPOINTS}
-        flags["--slot-save-path"] = Path(address).parent
+        """Lists the flags that Hostler wants, each with its value, or with None if it takes none."""
+        flags: dict[str, object] = {
+            "--model": self.info.path,
+            "--host": address,
+            "--ctx-size": self.context,
+            "--no-webui": None,
+            "--jinja": None,
+            "--no-context-shift": None,
+            "--kv-unified": None,
+            "--parallel": self.concurrency,
+            # Its cache of conversations beyond the slots would need twice the KV cache again, whatever its limit.
+            "--cache-ram": 0,
+            "--ctx-checkpoints": _CHECKPOINTS,
+            "--slot-save-path": Path(address).parent,
+        }
         if not self.maps_weights:
             flags["--no-mmap"] = None
-        if not self.found.tunes_itself:
-            flags |= {"--flash-attn": None, "--gpu-layers": 999}
+        if not self.build.tunes_itself:
+            flags["--flash-attn"] = None
+            flags["--gpu-layers"] = 999
         if self.info.task is not Task.CHAT:
             flags["--embeddings" if self.info.task is Task.EMBED else "--reranking"] = None
-            flags |= {"--batch-size": self.context, "--ubatch-size": self.context}  # an input can't span batches
+            # An input can't span batches.
+            flags["--batch-size"] = self.context
+            flags["--ubatch-size"] = self.context
         elif self.gpu is not Gpu.DISCRETE:
             # It reports, decodes and cancels only between batches, and larger ones help only across several GPUs.
             flags["--batch-size"] = BATCH
         if self.info.projector:
             flags["--mmproj"] = self.info.projector
         if self.kv_bits in (4, 8):
-            flags |= dict.fromkeys(("--cache-type-k", "--cache-type-v"), f"q{self.kv_bits}_0")
+            flags["--cache-type-k"] = f"q{self.kv_bits}_0"
+            flags["--cache-type-v"] = f"q{self.kv_bits}_0"
         return flags
 
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
         # Settings meant for a llama-server run by hand would make this one ask for a key, or load another model.
-        kept = {name: value for name, value in inherited.items() if not name.startswith(_SETTINGS)}
+        kept = {name: value for name, value in inherited.items() if not name.startswith(_OWN_VARIABLES)}
         return super().environment(kept, address)
 
-    def phrase(self, fields: Fields) -> Fields:
-        fields = in_its_terms(super().phrase(fields))
-        if self.taught_template and decoded(fields, "tool_choice") == "required":
-            # It lets any text come before a required call, and a model not trained on tools goes on for ever.
-            messages = decoded(fields, "messages")
-            if decoded(messages[-1], "role") != "assistant":
-                fields["messages"] = [*messages, {"role": "assistant", "content": "<tool_call>\n"}]
-        return fields
+    def _to_body(self, request: Request) -> Json:
+        body = super()._to_body(request)
+        must_call = request.tool_choice == "required"
+        if must_call and self.template_with_tools and request.messages[-1]["role"] != "assistant":
+            # It lets any text come before a required call, and a model that was not trained on tools never gets to
+            # the call. So the reply is begun for it.
+            body["messages"] = [*request.messages, {"role": "assistant", "content": "<tool_call>\n"}]
+        return body
+
+
+def _lists_a_gpu(env: Mapping[str, str]) -> bool:
+    _, output = output_of(["llama-server", "--list-devices"], env)
+    devices = output.rpartition("Available devices")[2]
+    return bool(re.search(r"^\s+(?!BLAS|CPU)\w+: ", devices, re.MULTILINE))

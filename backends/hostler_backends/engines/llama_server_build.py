@@ -1,4 +1,4 @@
-"""What an installed llama-server takes. Its help says so; its version number depends on how it was built."""
+"""Which flags the installed llama-server takes, read from its help. Its version number is no guide to that."""
 
 import re
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .installation import output_of, stamp
 
-_COSTS = {
+_LOSSES = {
     "--kv-unified": "it takes one request at a time",
     "--ctx-checkpoints": "sliding-window and recurrent models may read a prompt again",
     "--slot-save-path": "conversations are not saved",
@@ -16,37 +16,43 @@ _COSTS = {
     "--reranking": "it can't rerank",
     "--cache-type-k": "`kv_bits` has no effect",
 }
-"""Hostler's other flags turn off or limit something that a build without them doesn't have."""
+"""What a user loses with a build that lacks a flag. Hostler's other flags only limit what such a build lacks too."""
 
-_read: dict[str, "Build"] = {}  # by the program's stamp
+_known_builds: dict[str, "Build"] = {}  # By the stamp of the program's file.
 
 
 @dataclass(frozen=True)
 class Build:
-    help: str = field(default="", repr=False)  # empty for one that is taken to be current
+    """One build of llama-server. A build whose help is unknown is taken to be current."""
+
+    help: str = field(default="", repr=False)
 
     @classmethod
     def on_path(cls, env: Mapping[str, str]) -> "Build":
-        """Runs the program, once."""
-        if (key := program_stamp(env)) not in _read:
-            runs, said = output_of(["llama-server", "--help"], env)
-            if not (runs and "--ctx-size" in said):
-                return cls()  # its start will show what is wrong
-            _read[key] = cls(said)
-        return _read[key]
+        """Returns the build that is on PATH. It runs the program the first time, and so may block."""
+        key = program_stamp(env)
+        if key not in _known_builds:
+            runs, output = output_of(["llama-server", "--help"], env)
+            if not (runs and "--ctx-size" in output):
+                # Starting it will show what is wrong.
+                return cls()
+            _known_builds[key] = cls(output)
+        return _known_builds[key]
 
     def takes(self, flag: str) -> bool:
         if flag == "--kv-unified" and not self.takes("--cache-list"):
-            return False  # b6441 has it, but still divides the context. Builds that share it also have the other flag
+            # b6441 has this flag, but still divides the context. The builds that share it also have --cache-list.
+            return False
         return not self.help or bool(re.search(rf"(?:^|,)\s*{flag}(?![\w-])", self.help, re.MULTILINE))
 
     @property
     def tunes_itself(self) -> bool:
-        """Older ones use neither the GPU nor flash attention, which a quantised cache needs, unless they are told."""
+        """Whether it uses the GPU and flash attention, which a quantised cache needs, without being told to."""
         return not re.search(r"--flash-attn +enable", self.help)
 
-    def losses(self, flags: Mapping[str, object] = _COSTS) -> list[str]:
-        return [f"without {flag}, {cost}" for flag, cost in _COSTS.items() if flag in flags and not self.takes(flag)]
+    def losses(self, flags: Mapping[str, object] = _LOSSES) -> list[str]:
+        """Says what is lost for each of these flags that this build lacks."""
+        return [f"without {flag}, {cost}" for flag, cost in _LOSSES.items() if flag in flags and not self.takes(flag)]
 
 
 def program_stamp(env: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""mlx-lm, run by our own worker."""
+"""The adapter for mlx-lm, which our own worker serves."""
 
 import sys
 from collections.abc import Mapping
@@ -9,23 +9,28 @@ from typing import Self
 from ..machine import Gpu
 from ..models.info import Format, Task
 from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
-from .adapter import Ability
-from .engine import OUR_WORKERS_ABILITIES, Engine, worker_command
+from ..protocol.abilities import Ability
+from ..protocol.request import Request
+from .engine import CacheLayout, PythonEngine
 from .installation import dotted, package_version, package_versions, pip_install
 
-_FUSED_HEAD_SIZE = 128  # for larger heads, Metal holds all the scores of a slice as a CPU does
-_CONVERSATIONS = 10
+_LARGEST_FUSED_HEAD = 128  # For larger attention heads, Metal holds all the scores of a prefill step, as a CPU does.
+_LEAST_SLOTS = 10
+_ENTRIES_PER_SLOT = 3  # mlx-lm may keep a conversation's cache as it was after the system, user and reply parts.
+_CACHE_STEP = 256  # A cache grows by this many tokens at a time.
 _RUNTIME = 170 * MIB
-_BUFFER_CACHE = 64 * MIB  # freed buffers that MLX may keep; by default it keeps them all
+_VOCABULARY_BYTES = 1500  # For each token of the vocabulary.
+_BUFFER_CACHE = 64 * MIB  # The freed buffers that MLX may keep. By default it keeps them all.
 
 
 @dataclass(frozen=True, kw_only=True)
-class MlxLm(Engine):
+class MlxLm(PythonEngine):
+    """mlx-lm for one model folder. It has no shared KV pool: each running request has a cache of its own."""
+
     name = "mlx-lm"
     format = Format.MLX
     tasks = frozenset({Task.CHAT})
-    saves = counts_as_it_goes = beats_each_step = sees_alone = pools_prefixes = True
-    chat_abilities = OUR_WORKERS_ABILITIES | {Ability.IMAGES, Ability.XTC}
+    chat_abilities = PythonEngine.chat_abilities | {Ability.IMAGES, Ability.XTC}
 
     @classmethod
     def installed(cls, env: Mapping[str, str]) -> bool:
@@ -33,9 +38,8 @@ class MlxLm(Engine):
 
     @classmethod
     def install_line(cls) -> str:
-        return pip_install(
-            "mlx-lm>=0.32.2,<0.33", "mlx>=0.32.2" if sys.platform == "darwin" else "mlx[cpu]>=0.32.2", "llguidance"
-        )
+        mlx = "mlx>=0.32.2" if sys.platform == "darwin" else "mlx[cpu]>=0.32.2"
+        return pip_install("mlx-lm>=0.32.2,<0.33", mlx, "llguidance")
 
     @classmethod
     def identity(cls, env: Mapping[str, str]) -> str:
@@ -43,74 +47,102 @@ class MlxLm(Engine):
 
     @classmethod
     def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
-        core, own = package_version("mlx"), package_version("mlx_lm")
-        faults = {
-            "MLX before 0.32.2 batches slowly": core < (0, 32, 2),
-            "Hostler's worker needs mlx-lm 0.32.2 or a later 0.32": not (0, 32, 2) <= own < (0, 33),
-            "Without llguidance it can't follow a schema": not package_version("llguidance"),
-        }
-        found = ". ".join(fault for fault, holds in faults.items() if holds)
-        return f"{dotted(own)}, on MLX {dotted(core)}", f"{found}. Run: {cls.install_line()}" if found else None
+        mlx = package_version("mlx")
+        mlx_lm = package_version("mlx_lm")
+        faults = []
+        if mlx < (0, 32, 2):
+            faults.append("MLX before 0.32.2 batches slowly")
+        if not (0, 32, 2) <= mlx_lm < (0, 33):
+            faults.append("Hostler's worker needs mlx-lm 0.32.2 or a later 0.32")
+        if not package_version("llguidance"):
+            faults.append("Without llguidance it can't follow a schema")
+        version = f"{dotted(mlx_lm)}, on MLX {dotted(mlx)}"
+        if faults:
+            return version, f"{'. '.join(faults)}. Run: {cls.install_line()}"
+        return version, None
 
-    def conversations(self, batch: int) -> int:
-        return max(batch, _CONVERSATIONS)
+    def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
+        if self.kv_bits in (4, 8) and not self._quantized_bits:
+            return self, "mlx-lm can't quantise a sliding window's cache, so `kv_bits` has no effect."
+        return self, None
 
     @property
     def sees_images(self) -> bool:
-        """Of other models it loads only the text part. Pillow comes with mlx-lm's extra `vision`."""
+        # Of other vision models it loads only the text part. Pillow comes with mlx-lm's extra `vision`.
         return super().sees_images and self.info.architecture.startswith("muse") and find_spec("PIL") is not None
 
-    def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
-        ignored = self.kv_bits in (4, 8) and not self._bits
-        return self, "mlx-lm can't quantise a sliding window's cache, so `kv_bits` has no effect." if ignored else None
+    def needs_worker_alone(self, request: Request) -> bool:
+        return Ability.IMAGES in request.needs
+
+    @property
+    def concurrency(self) -> int:
+        # It doesn't batch with a quantised cache or a draft model. Some kinds of cache can't be batched either, but
+        # only a running worker knows which.
+        if self._quantized_bits or any(word.startswith(("--kv-bits", "--draft-model")) for word in self.args):
+            return 1
+        return self.parallel
+
+    def cache_layout(self, concurrency: int) -> CacheLayout:
+        return CacheLayout(slots=max(concurrency, _LEAST_SLOTS), can_save=True, shares_prefixes=True)
 
     def saved_bytes(self, tokens: int) -> int:
-        return kv_cache_bytes(self.info.shape, tokens, self._bits)
-
-    @property
-    def _bits(self) -> int | None:
-        """Of a quantised cache. With a sliding window, every request would fail."""
-        slides = any(layer.window for layer, _ in self.info.shape.layer_counts)
-        return self.kv_bits if self.kv_bits in (4, 8) and not slides else None
-
-    @property
-    def _fused(self) -> bool:
-        return self.gpu is Gpu.METAL and not self._bits and self.info.shape.head_size <= _FUSED_HEAD_SIZE
-
-    @property
-    def at_once(self) -> int:
-        """It doesn't batch with a quantised cache or a draft model. Nor with some caches, which only a worker knows."""
-        alone = self._bits or any(word.startswith(("--kv-bits", "--draft-model")) for word in self.args)
-        return 1 if alone else self.parallel
-
-    @property
-    def _step(self) -> int:
-        """Tokens of a prompt that are read at once. Unfused attention holds all their scores."""
-        return min(2048 if self._fused else 512, self.context)
-
-    @property
-    def _one_cache(self) -> int:
-        """It grows in steps of 256 tokens, and a quantised one has a bias beside each scale."""
-        size = kv_cache_bytes(self.info.shape, self.context + 256, self._bits, batch=self._step)
-        return size * 9 // 8 if self._bits else size
+        return kv_cache_bytes(self.info.shape, tokens, self._quantized_bits)
 
     @property
     def footprint(self) -> Footprint:
-        """MLX has no shared pool: each request has a cache of its own, and each worker its own weights."""
         shape = self.info.shape
-        scores = 0 if self._fused else 2 * shape.heads * self._step * self.context
-        compute = self.at_once * (activation_values(shape, self._step) + scores) * shape.value_bits // 8
-        caches = (2 * self.at_once + 1) * self._one_cache  # a batch is copied when it changes; one is the prompt cache
-        return Footprint(
-            _RUNTIME + shape.vocabulary * 1500 + _BUFFER_CACHE + self.info.weights_bytes + caches + compute
-        )
+        values = activation_values(shape, self._prefill_step)
+        if not self._has_fused_attention:
+            values += 2 * shape.heads * self._prefill_step * self.context
+        compute = self.concurrency * values * shape.value_bits // 8
+        # A batch's caches are copied when a request joins or leaves it. One more holds the idle conversations.
+        caches = (2 * self.concurrency + 1) * self._cache_bytes
+        fixed = _RUNTIME + shape.vocabulary * _VOCABULARY_BYTES + _BUFFER_CACHE
+        # Replicas share nothing, because each reads its own copy of the weights.
+        return Footprint(fixed + self.info.weights_bytes + caches + compute)
 
     def command(self, address: str) -> list[str]:
-        words: list[object] = ["--socket", address, "--context", self.context, "--model", self.info.path]
-        words += ["--decode-concurrency", self.at_once, "--prompt-concurrency", self.at_once, "--log-level", "WARNING"]
-        words += ["--prefill-step-size", self._step, "--buffer-cache", _BUFFER_CACHE, "--kept-bytes", self._one_cache]
-        words += ["--shared-step-size", max(self._step // 4, 1)]
-        words += ["--prompt-cache-size", 3 * self.conversations(self.at_once)]
-        if self._bits:
-            words += ["--kv-bits", self._bits, "--quantized-kv-start", 0]
-        return [*worker_command("mlx_worker"), *map(str, words), *self.args]
+        flags: dict[str, object] = {
+            "--socket": address,
+            "--context": self.context,
+            "--model": self.info.path,
+            "--decode-concurrency": self.concurrency,
+            "--prompt-concurrency": self.concurrency,
+            "--log-level": "WARNING",
+            "--prefill-step-size": self._prefill_step,
+            "--buffer-cache": _BUFFER_CACHE,
+            "--kept-bytes": self._cache_bytes,
+            "--shared-step-size": max(self._prefill_step // 4, 1),
+            "--prompt-cache-size": _ENTRIES_PER_SLOT * self.cache_layout(self.concurrency).slots,
+        }
+        if self._quantized_bits:
+            flags["--kv-bits"] = self._quantized_bits
+            flags["--quantized-kv-start"] = 0
+        words = [str(word) for flag_and_value in flags.items() for word in flag_and_value]
+        return [*self.worker_command("mlx_worker"), *words, *self.args]
+
+    @property
+    def _quantized_bits(self) -> int | None:
+        """The bits of the KV cache, if it is quantised. With a sliding window it can't be: every request would fail."""
+        has_window = any(layer.window for layer, _ in self.info.shape.layer_counts)
+        return self.kv_bits if self.kv_bits in (4, 8) and not has_window else None
+
+    @property
+    def _has_fused_attention(self) -> bool:
+        """Whether attention runs without holding its scores in memory."""
+        return self.gpu is Gpu.METAL and not self._quantized_bits and self.info.shape.head_size <= _LARGEST_FUSED_HEAD
+
+    @property
+    def _prefill_step(self) -> int:
+        """How many tokens of a prompt are read at once. It is fewer where all their attention scores are held."""
+        return min(2048 if self._has_fused_attention else 512, self.context)
+
+    @property
+    def _cache_bytes(self) -> int:
+        """The size of one full cache."""
+        tokens = self.context + _CACHE_STEP
+        size = kv_cache_bytes(self.info.shape, tokens, self._quantized_bits, batch=self._prefill_step)
+        if self._quantized_bits:
+            # It has a bias beside each scale, which llama.cpp's has not.
+            return size * 9 // 8
+        return size

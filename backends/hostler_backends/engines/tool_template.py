@@ -6,7 +6,8 @@ tools comes out as it always did. All three engines recognise the <tool_call> fo
 
 import re
 
-_READS_TOOLS = re.compile(r"""(?<![\w'".])tools\b(?!['"])""")  # the variable; Phi-4's has only `'tools' in message`
+# This finds the variable `tools`, but not a key of that name. Phi-4's template has only `'tools' in message`.
+_READS_TOOLS = re.compile(r"""(?<![\w'".])tools\b(?!['"])""")
 _PRELUDE = r"""
 {%- set taught = namespace(messages=[], after_result=false, text='') -%}
 {%- for message in messages -%}
@@ -46,5 +47,7 @@ _PRELUDE = r"""
 
 
 def with_tools(template: str) -> str | None:
-    """None for a template that has no need of it, or for none at all."""
-    return _PRELUDE + "{{ '' }}" + template if template and not _READS_TOOLS.search(template) else None
+    """Returns the template with the prelude before it, or None if it is empty or handles tools itself."""
+    if not template or _READS_TOOLS.search(template):
+        return None
+    return _PRELUDE + "{{ '' }}" + template

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hostler_backends.engines.engine import Engine
 
-from ..upstream.activity import BYTES_A_TOKEN, Errand
+from ..upstream.activity import BYTES_PER_TOKEN, OpenRequest
 from ..upstream.connection import Broken, Declined
 from ..upstream.exchange import Upstream
 from .slots import Slot, Slots
@@ -43,8 +43,8 @@ class Saver:
         """Gives the slot the longest prefix of this prompt that is on the disk, or in an idle slot."""
         if not self._saves:
             return
-        errand = Errand(False, awaited=False)  # so that the time is no silence
-        self._upstream.activity.errands.add(errand)
+        errand = OpenRequest(False, awaited=False)  # so that the time is no silence
+        self._upstream.activity.open_requests.add(errand)
         try:
             continues = trail.follows(slot.trail)
             entry = None if continues else await self._best_entry(slot, trail)
@@ -53,7 +53,7 @@ class Saver:
             if entry:
                 await self._restore(slot, entry)
         finally:
-            self._upstream.activity.errands.remove(errand)
+            self._upstream.activity.open_requests.remove(errand)
 
     async def save(self, slots: list[Slot]) -> None:
         try:
@@ -66,7 +66,7 @@ class Saver:
 
     @property
     def _saves(self) -> bool:
-        return self._store.limit > 0 and self._engine.saves
+        return self._store.limit > 0 and self._engine.cache_layout(1).can_save
 
     @property
     def _tokens_a_byte(self) -> float:
@@ -74,11 +74,11 @@ class Saver:
         return (
             sum(slot.tokens for slot in counted) / sum(slot.trail.size for slot in counted)
             if counted
-            else 1 / BYTES_A_TOKEN
+            else 1 / BYTES_PER_TOKEN
         )
 
     async def _best_entry(self, slot: Slot, trail: Trail) -> Entry | None:
-        has = self._slots.shared(trail) if self._engine.pools_prefixes else trail.shared(slot.trail)
+        has = self._slots.shared(trail) if self._engine.cache_layout(1).shares_prefixes else trail.shared(slot.trail)
         donor = max(self._slots.idle, key=lambda each: trail.shared(each.trail), default=slot)
         if trail.shared(donor.trail) - has >= _LEAST_GAIN_BY_COPY:
             await self.save([donor])
@@ -90,7 +90,9 @@ class Saver:
 
     async def _make_room(self, slot: Slot, tokens: float) -> None:
         """In its one pool, llama-server would drop an idle slot unsaved for a prompt, and refuse a restore."""
-        for other in () if self._engine.pools_prefixes else sorted(self._slots.idle, key=lambda each: each.used):
+        for other in (
+            () if self._engine.cache_layout(1).shares_prefixes else sorted(self._slots.idle, key=lambda each: each.used)
+        ):
             if tokens + sum(each.tokens for each in self._slots.all if each is not slot) <= self._engine.context:
                 return
             await self.save([other])

@@ -5,11 +5,10 @@ from zlib import crc32
 
 import msgspec
 
-from hostler_backends.engines.adapter import Fields
+from hostler_backends.protocol.request import Request
 
 _PIECE = 256  # bytes; a long prompt has longer ones
 _MOST = 0.75
-_MESSAGES = msgspec.json.Decoder(list[msgspec.Raw])
 
 
 class Trail(msgspec.Struct, frozen=True, gc=False):
@@ -20,14 +19,14 @@ class Trail(msgspec.Struct, frozen=True, gc=False):
     gist: int = 0  # how many of them a request must share to be the same conversation
 
     @classmethod
-    def of(cls, fields: Fields) -> "Trail":
-        messages = _MESSAGES.decode(msgspec.json.encode(fields["messages"])) if "messages" in fields else []
+    def of(cls, request: Request) -> "Trail":
+        messages = request.messages
         ends: list[int] = []
         sums: list[int] = []
         size = checksum = before_last = 0
-        for whole in (fields.get("tools", ""), *(messages or [fields.get("prompt", "")])):
+        for whole in (request.tools or "", *(messages or (request.prompt,))):
             before_last = len(ends)
-            data = memoryview(whole if isinstance(whole, msgspec.Raw) else msgspec.json.encode(whole))
+            data = memoryview(msgspec.json.encode(whole))
             while data:
                 step = max(_PIECE, size // 16)
                 piece, data = data[:step], data[step:]
@@ -37,7 +36,7 @@ class Trail(msgspec.Struct, frozen=True, gc=False):
         if not messages:
             return cls(tuple(ends), tuple(sums), max(len(ends) - 1, 2))  # a text grows inside its last piece
         # Clients edit their last message. But before any reply, what comes ahead of it is what all conversations share.
-        answered = any(b'"assistant"' in bytes(message) for message in reversed(messages[:-1]))
+        answered = any(message["role"] == "assistant" for message in reversed(messages[:-1]))
         may_differ = answered and ends[before_last - 1] >= size * _MOST
         return cls(tuple(ends), tuple(sums), before_last if may_differ else len(ends))
 

@@ -23,7 +23,7 @@ from rich.progress import Progress
 
 from hostler_backends.models.memory import size_words
 
-from ..speeds import BENCH_ID, FORMAT_VERSION, add_results, results_file
+from ..speeds import FORMAT_VERSION, add_results, results_file
 from . import CommandError
 from .remote import Remote
 from .tables import console, table, text
@@ -151,7 +151,9 @@ def _measure_all(remote: Remote, results: list[Result], arguments: Namespace) ->
         Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress,
         remote.client(_TIMEOUT_SECONDS) as http,
     ):
-        http.headers["x-request-id"] = BENCH_ID
+        http.headers["x-request-id"] = "hostler-bench"
+        # Its random prompts would only push the user's own conversations out of the saved caches.
+        http.headers["x-hostler-cache"] = "no-save"
         task = progress.add_task("Measuring", total=len(measurable) * sum(levels) * workload.rounds)
         on_reply = partial(progress.advance, task)
         for result in measurable:

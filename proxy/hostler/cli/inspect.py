@@ -100,7 +100,7 @@ def _report(info: ModelInfo, variant: Variant, budget: Budget, context: int | No
         "weights_bytes": info.weights_bytes,
         "tensor_types": {kind: vars(info.tensors[kind]) for kind in largest_first},
         "engine": engine.name if engine else None,
-        "parallel": engine.at_once if engine else None,
+        "parallel": engine.concurrency if engine else None,
         **estimate(context, kv_bits),
         "budget_bytes": budget.bytes,
         "estimates": [estimate(tokens, bits) for tokens in contexts for bits in _KV_BITS],

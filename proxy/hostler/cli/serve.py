@@ -13,7 +13,7 @@ from functools import partial
 
 import uvloop
 
-from hostler_backends.engines.adapter import Ability
+from hostler_backends.protocol.abilities import Ability
 
 from ..budget import Budget
 from ..catalog import Catalog, Model

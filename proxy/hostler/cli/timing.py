@@ -13,7 +13,9 @@ from typing import Any
 
 import httpx
 
-from ..upstream.chunks import cached_tokens, read_chunk, read_members, token_count
+from hostler_backends.protocol.chunks import read_chunk, read_members
+from hostler_backends.protocol.usage import cached_tokens, token_count
+
 from . import CommandError
 
 # Each of these words is one token in the usual vocabularies.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from . import anthropic, ollama, openai, responses
-from .dialect import Dialect, Route, Scene, StreamingWriter, View, Writer
+from .dialect import Dialect, NewWriter, Route, StreamingWriter, View, ViewContext, Writer
 
 DIALECTS = (openai.DIALECT, responses.DIALECT, anthropic.DIALECT, ollama.DIALECT)
 DEFAULT = openai.DIALECT
@@ -24,10 +24,11 @@ __all__ = [
     "DIALECTS",
     "ROUTES",
     "Dialect",
+    "NewWriter",
     "Route",
-    "Scene",
     "StreamingWriter",
     "View",
+    "ViewContext",
     "Writer",
     "dialect_of",
 ]

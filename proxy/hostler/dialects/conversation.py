@@ -1,15 +1,19 @@
-"""Builds an OpenAI chat from another dialect's history, so that each turn's prompt begins with the last one's."""
+"""Builds an OpenAI chat from another API's history, which comes as blocks or items and not as whole messages.
+
+It only translates. What a chat template would refuse is mended later, by the history normaliser.
+"""
 
 import json
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
-from ..relay import Call
-from .dialect import Json
-from .openai.requests import read_chat
+from hostler_backends.protocol.chunks import read_members
+from hostler_backends.protocol.request import Json, Request
 
-_NO_IMAGE = "[An image is left out here, because this model can't see images.]"
+from .openai import checks
+from .openai.requests import chat_request
 
 
 @dataclass(frozen=True)
@@ -22,152 +26,135 @@ Part = str | Image
 
 @dataclass
 class _Turn:
+    """One message in the making."""
+
     role: str
     parts: list[Part] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     call_id: str = ""
 
+    def as_message(self) -> Json:
+        message: Json = {"role": self.role, "content": _content(self.parts)}
+        if self.role == "tool":
+            message["tool_call_id"] = self.call_id
+        reasoning = "\n\n".join(text for text in self.reasoning if text)
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
+
 
 class Conversation:
+    """A chat that is added to piece by piece. Pieces that one role adds in a row become one message."""
+
     def __init__(self) -> None:
         self.tools: list[Json] = []
-        self._loaded: dict[str, Json] = {}
+        self._loaded_tools: dict[str, Json] = {}
         self._turns: list[_Turn] = []
-        self._early: list[Part] = []  # system text that came between calls and their results
 
     @property
     def has_begun(self) -> bool:
+        """Whether the assistant has spoken."""
         return any(turn.role == "assistant" for turn in self._turns)
 
     @property
     def is_prefilled(self) -> bool:
-        last = self._turns[-1] if self._turns else _Turn("")
+        """Whether it ends in the assistant's own words, which a model would go on from."""
+        if not self._turns:
+            return False
+        last = self._turns[-1]
         return last.role == "assistant" and not last.calls and any((*last.parts, *last.reasoning))
 
     def system(self, *parts: Part) -> None:
-        """Templates refuse one in mid-history, and at the top it would change the prefix. So it joins its neighbour."""
-        last = self._turns[-1] if self._turns else None
-        if not any(parts):
-            return
-        if last is None or last.role != "assistant":
-            self._add(last.role if last else "system", parts)
-        elif last.calls:
-            self._early += parts
-        else:
-            self._add("user", parts)
+        if any(parts):
+            self._turn("system").parts += parts
 
     def user(self, *parts: Part) -> None:
-        self._add("user", (*self._take_early(), *parts))
+        self._turn("user").parts += parts
 
     def assistant(self, *parts: str, reasoning: str = "") -> None:
-        """Adjacent reasoning, text and calls are one turn."""
-        self._add("assistant", parts).reasoning.append(reasoning)
+        turn = self._turn("assistant")
+        turn.parts += parts
+        turn.reasoning.append(reasoning)
 
     def call(self, call_id: str, name: str, arguments: object) -> None:
-        """Engines refuse a history with arguments that are no JSON object, and a client would send it for ever."""
-        if isinstance(arguments, str) and not _is_object(arguments):
-            arguments = {"input": arguments} if arguments.strip() else {}
-        elif not isinstance(arguments, str | dict):
-            arguments = {"input": arguments}
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        function = {"name": name, "arguments": text}
-        self._add("assistant", ()).calls.append({"id": call_id, "type": "function", "function": function})
+        """Adds a tool call by the assistant."""
+        if isinstance(arguments, dict):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        function = {"name": name, "arguments": arguments}
+        self._turn("assistant").calls.append({"id": call_id, "type": "function", "function": function})
 
     def result(self, call_id: str, *parts: Part) -> None:
-        self._turns.append(_Turn("tool", [*self._take_early(), *parts], call_id=call_id))
+        """Adds a tool's result."""
+        self._turns.append(_Turn("tool", list(parts), call_id=call_id))
 
     def load(self, tool: Json) -> str:
-        """Makes a tool callable without changing the prompt's head. Returns the text that describes it in place."""
-        self._loaded[tool["function"]["name"]] = tool
+        """Makes a tool callable without changing the start of the prompt. It returns the text that describes it."""
+        self._loaded_tools[tool["function"]["name"]] = tool
         return f"This tool can now be called: {json.dumps(tool['function'], ensure_ascii=False)}"
 
-    def as_call(self, fields: Json) -> Call:
-        """It is checked as a client's own chat would be. A tool's image never costs a request its model."""
-        if self._early:
-            self.user()
-        if self._turns[1:] and self._turns[-1].role == "assistant" and not (self.is_prefilled or self._turns[-1].calls):
-            self._turns.pop()  # it is empty
-        tools = list({tool["function"]["name"]: tool for tool in self.tools}.values())
-        loaded = [tool for tool in self._loaded.values() if tool not in tools]
-        fields |= {"tools": tools, "loaded_tools": loaded or None} if tools else {"tools": loaded}
-        given = {name: value for name, value in fields.items() if value is not None}
-        call = read_chat(msgspec.json.encode({**given, "messages": self._messages(sees=True)}))[0]
-        if {turn.role for turn in self._turns if _images(turn.parts)} == {"tool"}:
-            call.unseeing = {**call.fields, "messages": msgspec.Raw(msgspec.json.encode(self._messages(sees=False)))}
-        return call
+    def as_request(self, fields: Json) -> Request:
+        """Returns the chat as a request with these further fields, checked as a client's own chat would be."""
+        members = read_members(msgspec.json.encode(without_unset(fields) | self._tool_fields()))
+        values = checks.check_fields(members, checks.CHAT)
+        if self._turns:
+            values["messages"] = [turn.as_message() for turn in self._turns]
+        return replace(chat_request(members, values), translated=True)
 
-    def _take_early(self) -> list[Part]:
-        early, self._early = self._early, []
-        return early
+    def _tool_fields(self) -> Json:
+        last_of_each_name = {tool["function"]["name"]: tool for tool in self.tools}
+        tools = list(last_of_each_name.values())
+        loaded = [tool for tool in self._loaded_tools.values() if tool not in tools]
+        if not tools:
+            return {"tools": loaded}
+        return {"tools": tools, "loaded_tools": loaded}
 
-    def _add(self, role: str, parts: tuple[Part, ...]) -> _Turn:
+    def _turn(self, role: str) -> _Turn:
+        """Returns the last turn if it is this role's, and otherwise a new one."""
         if not self._turns or self._turns[-1].role != role:
             self._turns.append(_Turn(role))
-        self._turns[-1].parts += parts
         return self._turns[-1]
-
-    def _messages(self, sees: bool) -> list[Json]:
-        """Few templates show an image in a tool's result, so those follow the results as the user's."""
-        messages: list[Json] = []
-        shown: list[Part] = []
-        for turn in self._turns:
-            if turn.role == "tool":
-                shown += _images(turn.parts) if sees else ()
-                notice = "[An image, shown below.]" if sees else _NO_IMAGE
-                text = _content([notice if isinstance(part, Image) else part for part in turn.parts])
-                messages.append({"role": "tool", "tool_call_id": turn.call_id, "content": text})
-                continue
-            if shown and turn.role != "user":
-                messages.append({"role": "user", "content": _content(shown)})
-            message = {
-                "role": turn.role,
-                "content": _content([*shown, *turn.parts] if turn.role == "user" else turn.parts),
-            }
-            more = {"reasoning_content": "\n\n".join(filter(None, turn.reasoning)), "tool_calls": turn.calls}
-            messages.append(message | {name: value for name, value in more.items() if value})
-            shown = []
-        return [*messages, {"role": "user", "content": _content(shown)}] if shown else messages
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
-    function = {"name": name, "description": description or "", "parameters": parameters or {"type": "object"}}
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+    """Returns an entry of a chat's `tools`."""
+    function: Json = {"name": name, "description": description or "", "parameters": parameters or {"type": "object"}}
+    if strict:
+        function["strict"] = True
+    return {"type": "function", "function": function}
 
 
 def named_choice(name: str) -> Json:
+    """Returns the `tool_choice` that forces one tool."""
     return {"type": "function", "function": {"name": name}}
 
 
 def schema_format(schema: Json | None, name: str = "reply", **more: object) -> Json:
-    given = {key: value for key, value in more.items() if value is not None}
-    return {"type": "json_schema", "json_schema": {"name": name, "schema": schema, **given}}
+    """Returns the `response_format` that asks for a schema."""
+    return {"type": "json_schema", "json_schema": {"name": name, "schema": schema, **without_unset(more)}}
 
 
 def withdrawal(tool: str) -> str:
-    """Said in place, because taking the tool out of the prompt's head would defeat the cache."""
+    """Returns the text that withdraws a tool. Taking it out of `tools` would change the start of the prompt."""
     return f"The tool {tool} can no longer be called."
 
 
-def _is_object(text: str) -> bool:
-    try:
-        return isinstance(msgspec.json.decode(text), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _images(parts: list[Part]) -> list[Image]:
-    return [part for part in parts if isinstance(part, Image)]
+def without_unset(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _content(parts: list[Part]) -> str | list[Json]:
-    """Text is one string, however the client cut it into blocks."""
-    if not _images(parts):
-        return "\n\n".join(str(part) for part in parts if part)
-    return [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image_url", "image_url": {"url": part.url}}
-        for part in parts
-        if part
-    ]
+    """Returns a message's `content`. Text alone is one string, however the client cut it into blocks."""
+    parts = [part for part in parts if part]
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return "\n\n".join(texts)
+    return [_content_part(part) for part in parts]
+
+
+def _content_part(part: Part) -> Json:
+    if isinstance(part, Image):
+        return {"type": "image_url", "image_url": {"url": part.url}}
+    return {"type": "text", "text": part}

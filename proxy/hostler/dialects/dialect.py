@@ -1,79 +1,92 @@
-"""What a dialect provides."""
+"""The parts that make up a dialect: its routes, which read a request and word its reply, and its views."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+
+from hostler_backends.protocol.chunks import Chunk
+from hostler_backends.protocol.request import Json
 
 from ..catalog import Catalog
 from ..errors import HostlerError
 from ..fleet import Worker
 from ..relay import Call
-from ..upstream.chunks import Chunk
 
-Json = dict[str, Any]
 Usage = Json | None
 
 
 class Writer(ABC):
-    """Words one reply. Unless it streams, it returns nothing until `finish`, and each try gets a new one."""
+    """Words one reply as bytes for the client.
+
+    Unless it streams, it returns nothing before `finish`, and each try of the request gets a new one.
+    """
 
     content_type = b"application/json"
+    committed = False  # It has returned some of the model's output, so the reply can no longer start again.
 
     def begin(self, context: int | None) -> None:  # noqa: B027 - few need it
-        """The request has a worker, which holds this many tokens if that is known."""
+        """Starts a try on a worker with this context, if that is known. It forgets an earlier, uncommitted try."""
 
     @abstractmethod
-    def feed(self, chunks: list[Chunk]) -> bytes: ...
+    def feed(self, chunks: list[Chunk]) -> bytes:
+        """Takes the worker's next chunks, and returns what is to be sent now."""
 
     @abstractmethod
-    def finish(self, usage: Usage) -> bytes: ...
+    def finish(self, usage: Usage) -> bytes:
+        """Returns the rest of the reply."""
 
 
 class StreamingWriter(Writer):
+    """Words a stream. It returns nothing before the first output, so that an early error keeps its HTTP status."""
+
     content_type = b"text/event-stream; charset=utf-8"
 
     @abstractmethod
     def heartbeat(self) -> bytes:
-        """What keeps this dialect's clients waiting."""
+        """Returns an event that keeps this dialect's clients waiting."""
 
     @abstractmethod
     def fail(self, error: HostlerError) -> bytes:
-        """The last event of a reply that broke."""
+        """Returns the last event of a reply that broke."""
 
 
-Parsed = tuple[Call, Callable[[], Writer]]
+NewWriter = Callable[[], Writer]
+Parsed = tuple[Call, NewWriter]
 
 
 @dataclass(frozen=True)
 class Route:
-    api: str  # the metrics' label
+    """A route that the relay answers."""
+
+    api: str  # Its value of the metrics' `api` label.
     read: Callable[[bytes], Parsed]
 
 
 @dataclass(frozen=True)
-class Scene:
-    """What a view may look at."""
+class ViewContext:
+    """All that a view may look at."""
 
     catalog: Catalog
     running: Sequence[Worker]
-    name: str  # of the model that the path or the body asks about
+    name: str  # The model that the path or the body asks about, if any.
 
 
 @dataclass(frozen=True)
 class View:
-    """A route that is answered without a worker."""
+    """A route that is answered without a worker, such as a model list."""
 
-    show: Callable[[Scene], Json]
-    method: str = "GET"  # a POST names its model in the body
-    rescans: bool = True  # the disk is looked at first
+    show: Callable[[ViewContext], Json]
+    method: str = "GET"  # A POST names its model in the body.
+    rescans: bool = True  # The disk is searched for models first.
 
 
 @dataclass(frozen=True, eq=False)
 class Dialect:
+    """One client API."""
+
     error_body: Callable[[HostlerError], bytes]
     routes: Mapping[str, Route]
     views: Mapping[str, View] = field(default_factory=dict)
-    prefixes: tuple[str, ...] = ()  # of the paths that are its own, even if Hostler doesn't serve them
-    header: bytes = b""  # by which its clients are known on a path that it shares
-    lacking: str = ""  # what a 404 under its prefixes says, with the path in the place of {}
+    prefixes: tuple[str, ...] = ()  # Paths that begin with these are its own, even those that Hostler doesn't serve.
+    header: bytes = b""  # The header by which its clients are known on a path that it shares with another dialect.
+    not_found: str = ""  # What a 404 under its prefixes says, with {} for the path.

@@ -10,10 +10,13 @@ from enum import Enum, auto
 
 import msgspec
 
+from hostler_backends.protocol.chunks import UNREADABLE, Chunk, choices_of
+from hostler_backends.protocol.fixes import are_logprob_rows
+from hostler_backends.protocol.request import Json
+from hostler_backends.protocol.usage import cached_tokens, token_count
+
 from ..errors import Culprit, HostlerError
-from ..upstream.chunks import UNREADABLE, Chunk, cached_tokens, choices_of, token_count
-from ..upstream.evener import are_logprob_rows
-from .dialect import Json, StreamingWriter, Usage, Writer
+from .dialect import StreamingWriter, Usage, Writer
 from .openai.merge import CUT_SHORT, drop_half_call, merge_choice
 
 
@@ -104,24 +107,28 @@ def timestamp(seconds: float) -> str:
 class _Whole(Writer):
     def __init__(self, translation: Translation, silent: bool) -> None:
         self._translation, self._silent = translation, silent
-        self._rest: Json = {}  # all of the choice but its text
-        self._pieces = self._thoughts = 0  # they stand for tokens where the worker gives no count
-        self._logprobs: list[Json] = []  # of tokens whose text has not come yet
-        self._context: int | None = None
-        self._arrived = self._began = self._answered = time.monotonic_ns()
+        self._arrived = time.monotonic_ns()
+        self.begin(None)
 
     def begin(self, context: int | None) -> None:
         self._context = context
+        self._rest: Json = {}  # all of the choice but its text
+        self._pieces = self._thoughts = 0  # they stand for tokens where the worker gives no count
+        self._logprobs: list[Json] = []  # of tokens whose text has not come yet
         self._began = self._answered = time.monotonic_ns()
 
     def feed(self, chunks: list[Chunk]) -> bytes:
+        self._add(chunks)
+        self._translation.events.clear()
+        return b""
+
+    def _add(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             if chunk.has_output and not self._pieces:
                 self._answered = time.monotonic_ns()
             self._pieces += chunk.has_output
             for choice in choices_of(chunk):
                 self._take({"finish_reason": choice.get("finish_reason")} if self._silent else choice)
-        return self._sent()
 
     def finish(self, usage: Usage) -> bytes:
         return msgspec.json.encode(self._end(usage))
@@ -150,15 +157,20 @@ class _Whole(Writer):
         times = Times(self._began - self._arrived, self._answered - self._began, time.monotonic_ns() - self._answered)
         return self._translation.end(Ending(calls, cut, met, prompt, cached, written, min(thought, written), times))
 
-    def _sent(self) -> bytes:
-        self._translation.events.clear()
-        return b""
-
 
 class _Stream(_Whole, StreamingWriter):
     def __init__(self, translation: Translation, silent: bool) -> None:
         super().__init__(translation, silent)
         self.content_type = translation.content_type
+
+    def feed(self, chunks: list[Chunk]) -> bytes:
+        events_before = len(self._translation.events)
+        self._add(chunks)
+        # A tool call is held until the end, and reasoning may be hidden, so not all output makes an event.
+        if len(self._translation.events) > events_before:
+            self.committed = True
+        # The events that open the stream wait for the first output.
+        return self._sent() if self._pieces else b""
 
     def finish(self, usage: Usage) -> bytes:
         self._end(usage)
@@ -173,7 +185,9 @@ class _Stream(_Whole, StreamingWriter):
         return self._sent()
 
     def _sent(self) -> bytes:
-        return b"".join(map(self._translation.frame, self._translation.events)) + super()._sent()
+        events = b"".join(map(self._translation.frame, self._translation.events))
+        self._translation.events.clear()
+        return events
 
 
 def _rows(logprobs: Json) -> list[Json]:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from hostler_backends.engines.adapter import Probe
+from hostler_backends.protocol.request import Request
+from hostler_backends.protocol.usage import token_count
 
 from ..errors import HostlerError, worker_failed
-from ..upstream.chunks import token_count
 from ..upstream.connection import Broken
 from ..upstream.exchange import Exchange, Upstream
 
@@ -17,10 +17,10 @@ _REFUSING_SECONDS = 10  # some servers answer with errors while they load
 _LOADING = (None, 503)
 
 
-async def produce(upstream: Upstream, probe: Probe) -> None:
+async def produce(upstream: Upstream, probe: Request) -> None:
     """Raises unless the worker really produces something. A health route can say yes while every request fails."""
     produced = False
-    with Exchange(upstream, probe.route, probe.fields, "hostler-probe") as exchange:
+    with Exchange(upstream, probe, "hostler-probe") as exchange:
         while chunks := await exchange.read():
             for chunk in chunks:
                 results = (bytes(chunk.members.get(key, b"")).strip(b"[] ") for key in ("data", "results"))
@@ -40,7 +40,7 @@ async def answers(upstream: Upstream, seconds: float) -> bool:
     return connection.status < 500 or connection.status == 501  # a program may have no such route
 
 
-async def first_result(upstream: Upstream, probes: Sequence[Probe]) -> Probe:
+async def first_result(upstream: Upstream, probes: Sequence[Request]) -> Request:
     """Waits until one of the probes gets a result, and returns that one."""
     began = refusing_since = time.monotonic()
     while True:

@@ -12,9 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from hostler_backends.engines.adapter import Ability, Probe, Program
+from hostler_backends.engines.adapter import Program
 from hostler_backends.engines.engine import Engine
 from hostler_backends.process import LogTail, Process
+from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.request import Request
 
 from ..caches import Saver, Slots, Store
 from ..errors import Culprit, HostlerError
@@ -130,10 +132,10 @@ class Keeper:
 
     async def _equip(self, engine: Engine, upstream: Upstream, folder: Path) -> None:
         """Only the engine knows whether it batches this model, and what `args` made of its slots."""
-        batch = engine.at_once
+        batch = engine.concurrency
         with suppress(Broken, KeyError):
             batch = int((await upstream.client.ask("/props"))["total_slots"])
-        slots = Slots(engine.conversations(batch))
+        slots = Slots(engine.cache_layout(batch).slots)
         key = await asyncio.to_thread(engine.cache_key, environment(self._worker.variant.settings))
         self._fleet.equipped(self._worker, batch, slots, Saver(self._fleet.store, engine, upstream, slots, folder, key))
 
@@ -144,7 +146,7 @@ class Keeper:
         if worker.last_used == last_used:  # else a request came meanwhile, and may be why the answer was slow
             self._fleet.doubted(worker)
 
-    async def _sound(self, upstream: Upstream, probe: Probe, patience: float) -> bool:
+    async def _sound(self, upstream: Upstream, probe: Request, patience: float) -> bool:
         """A worker with requests in flight is excused for being slow or full."""
         busy = self._worker.in_flight > 0
         try:

@@ -8,7 +8,7 @@ from itertools import groupby
 from hostler_backends.models.memory import size_words
 
 from ..errors import Culprit, HostlerError, Retry, unavailable
-from ..upstream.activity import BYTES_A_TOKEN
+from ..upstream.activity import BYTES_PER_TOKEN
 from .actions import Action, Drain, Grant, Reject, Stop, Wake
 from .room import Room, Wish, pinned_bytes, reserved_bytes
 from .states import LEAVING, SERVING, Pool, State, Waiter, Worker
@@ -65,7 +65,7 @@ def _reason(waiter: Waiter, pool: Pool, workers: int, spilled: bool) -> str:
 
 
 def _reading_time(pool: Pool, size: int) -> float:
-    return size / BYTES_A_TOKEN * (pool.speed.prefill or _USUAL_PREFILL)
+    return size / BYTES_PER_TOKEN * (pool.speed.prefill or _USUAL_PREFILL)
 
 
 class _Planner:

@@ -43,7 +43,7 @@ class Watchdog:
 
     async def _hangs(self, tick: float) -> bool:
         activity, patience = self._worker.upstream.activity, self._worker.variant.settings.stall_timeout
-        if activity.progress != self._progress or not all(errand.awaited for errand in activity.errands):
+        if activity.progress != self._progress or not all(errand.awaited for errand in activity.open_requests):
             self._progress = activity.progress
             self._silent = self._idle = self._excused = 0
             return False

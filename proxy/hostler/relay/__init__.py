@@ -1,7 +1,7 @@
 """The one relay: every request of every dialect goes through it to a worker."""
 
-from .call import COUNT, LOAD, Call
+from .calls import Call, Caller, Count, Load
 from .meter import Meter
 from .relay import Relay, Sink
 
-__all__ = ["COUNT", "LOAD", "Call", "Meter", "Relay", "Sink"]
+__all__ = ["Call", "Caller", "Count", "Load", "Meter", "Relay", "Sink"]

@@ -1,4 +1,4 @@
-"""Counts a prompt's tokens without loading a model or taking a slot."""
+"""Counts a prompt's tokens without loading a model or waiting for a turn."""
 
 import asyncio
 from collections.abc import Iterable
@@ -6,23 +6,29 @@ from contextlib import suppress
 
 import msgspec
 
-from hostler_backends.engines.adapter import Ability
 from hostler_backends.engines.engine import Engine
+from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.engine_api import EngineApi
+from hostler_backends.protocol.history import TemplateRules, normalize_history
+from hostler_backends.protocol.request import Request
 
 from ..fleet import Worker
 from ..upstream.activity import estimate_tokens
 from ..upstream.connection import Broken
-from .call import Call
 
-_PATIENCE = 5
+_TIMEOUT_SECONDS = 5
 
 
-async def count_tokens(call: Call, ready: Iterable[Worker]) -> int:
-    """By a running engine's template and tokenizer, else by an estimate."""
-    upstream = next((worker.upstream for worker in ready if isinstance(worker.variant.adapter, Engine)), None)
-    if upstream and Ability.IMAGES not in call.needs:
-        with suppress(Broken, TimeoutError, KeyError):
-            async with asyncio.timeout(_PATIENCE):
-                prompt = (await upstream.client.ask("/apply-template", upstream.adapter.phrase(call.fields)))["prompt"]
-                return len((await upstream.client.ask("/tokenize", {"content": prompt, "add_special": True}))["tokens"])
-    return estimate_tokens(msgspec.json.encode([call.fields.get(name, "") for name in ("messages", "tools")]))
+async def count_tokens(request: Request, running: Iterable[Worker]) -> int:
+    """Asks a running engine if there is one, and otherwise estimates. Engines don't count images."""
+    has_images = Ability.IMAGES in request.needs
+    engines = [worker.upstream for worker in running if isinstance(worker.variant.adapter, Engine)]
+    if engines and not has_images:
+        upstream = engines[0]
+        with suppress(Broken, TimeoutError):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                count = await EngineApi(upstream.client.ask).count_tokens(upstream.adapter.to_engine_request(request))
+            if count is not None:
+                return count
+    messages = normalize_history(request.messages, TemplateRules(sees_images=has_images))
+    return estimate_tokens(msgspec.json.encode([messages, request.tools]))

@@ -3,11 +3,13 @@
 import time
 from typing import Any
 
+from hostler_backends.protocol.chunks import Chunk
+from hostler_backends.protocol.usage import cached_tokens, token_count
+
 from ..errors import HostlerError
 from ..fleet import Worker
 from ..logs import write_line
 from ..metrics import Metrics, Series
-from ..upstream.chunks import Chunk, cached_tokens, token_count
 
 
 class Meter:

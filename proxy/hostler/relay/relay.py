@@ -1,27 +1,28 @@
 """Takes a call to a worker and its reply back. After a failure it starts again, or goes on from where it broke."""
 
 import time
-from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any, Protocol
 
-from hostler_backends.engines.adapter import Ability
+import msgspec
+
+from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.chunks import UNREADABLE, Chunk
+from hostler_backends.protocol.request import Request
+from hostler_backends.protocol.usage import token_count
 
 from ..caches import Trail
 from ..catalog import Choice
 from ..errors import Culprit, HostlerError, Retry, worker_failed
 from ..fleet import Fleet, Ticket, Worker
 from ..inventory import Inventory
-from ..speeds import BENCH_ID
-from ..upstream.activity import BYTES_A_TOKEN
-from ..upstream.chunks import UNREADABLE, Chunk, token_count
+from ..upstream.activity import BYTES_PER_TOKEN
 from ..upstream.exchange import Exchange
 from ..variants import Variant
-from .call import COUNT, LOAD, Call
+from .calls import Call, Caller, Count, Load
 from .count import count_tokens
 from .meter import Meter
-from .stops import StopSpotter
-from .transcript import LIMITS, Transcript
+from .transcript import Transcript
 
 TRIES = 3
 _LARGE_LIMIT = 1024
@@ -31,7 +32,9 @@ class Sink(Protocol):
     """Where a reply goes."""
 
     streams: bool
-    committed: bool  # the client has been sent output, so there is no starting again
+
+    @property
+    def committed(self) -> bool: ...
 
     def begin(self, worker: Worker) -> None:
         """Forgets any earlier try."""
@@ -45,33 +48,28 @@ class Relay:
     def __init__(self, inventory: Inventory, fleet: Fleet) -> None:
         self._inventory, self._fleet = inventory, fleet
 
-    def run(self, call: Call, sink: Sink, meter: Meter) -> Awaitable[None]:
-        """It is no coroutine itself, because each one on the way is resumed for every token."""
-        plain = not call.unseeing and call.route not in (COUNT, LOAD)
-        return (self._generate if plain else self._look_first)(call, sink, meter)
-
-    async def _look_first(self, call: Call, sink: Sink, meter: Meter) -> None:
-        choice = await self._inventory.choose(call.model)
+    async def run(self, call: Call, caller: Caller, sink: Sink, meter: Meter) -> None:
+        if isinstance(call, Load):
+            choice = await self._inventory.choose(call.model)
+            meter.model = choice.model.name
+            if call.keep_alive == 0:
+                await self._fleet.unload(choice.variants)
+            else:
+                await self._fleet.load(choice.able_to(frozenset()), call.keep_alive)
+            return await sink.finish(None)
+        request = call.request if isinstance(call, Count) else call
+        choice = await self._inventory.choose(request.model)
         meter.model = choice.model.name
-        if call.unseeing and not choice.can(call.needs):
-            call = replace(call, fields=call.unseeing, needs=call.needs - {Ability.IMAGES})
-        if call.route == COUNT:
-            meter.listed = False  # they come in bursts, and use no worker
-            await sink.finish({"prompt_tokens": await count_tokens(call, self._fleet.running(choice.variants))})
-        elif call.route == LOAD:
-            await self._load(call, choice)
-            await sink.finish(None)
-        else:
-            await self._generate(call, sink, meter)
+        if request.images_optional and not choice.can(request.needs):
+            request = msgspec.structs.replace(request, needs=request.needs - {Ability.IMAGES})
+        if isinstance(call, Count):
+            meter.listed = False
+            tokens = await count_tokens(request, self._fleet.running(choice.variants))
+            return await sink.finish({"prompt_tokens": tokens})
+        return await self._generate(request, caller, sink, meter)
 
-    async def _load(self, call: Call, choice: Choice) -> None:
-        if call.keep_alive == 0:
-            await self._fleet.unload(choice.variants)
-        else:
-            await self._fleet.load(choice.able_to(call.needs), call.keep_alive)
-
-    async def _generate(self, call: Call, sink: Sink, meter: Meter) -> None:
-        course = _Course(call, sink, meter)
+    async def _generate(self, call: Request, caller: Caller, sink: Sink, meter: Meter) -> None:
+        course = _Course(call, caller, sink, meter)
         while True:
             choice = await self._inventory.choose(call.model)
             meter.model = choice.model.name
@@ -96,8 +94,9 @@ class _Course:
 
     _transcript: Transcript
 
-    def __init__(self, call: Call, sink: Sink, meter: Meter) -> None:
-        self.ticket = Ticket(meter.arrived, keep_alive=call.keep_alive, disposable=meter.request_id == BENCH_ID)
+    def __init__(self, call: Request, caller: Caller, sink: Sink, meter: Meter) -> None:
+        self._via = caller.via
+        self.ticket = Ticket(meter.arrived, keep_alive=call.keep_alive, disposable=not caller.saves_cache)
         self._call, self._sink, self._meter = call, sink, meter
         self._refusals: list[tuple[Variant, Retry]] = []
         self._failure: HostlerError | None = None
@@ -107,14 +106,14 @@ class _Course:
     @property
     def is_whole(self) -> bool:
         """A worker may die between its finish reason and its usage."""
-        return self._sink.committed and self._transcript.finished and not self._transcript.has_choices
+        return self._sink.committed and self._transcript.is_whole
 
     def candidates(self, choice: Choice) -> list[Variant]:
         variants = choice.able_to(self._call.needs)
         if self._failure is None:
             self._prepare(variants)
             return variants
-        if self._sink.committed and not (variants := self._transcript.heirs(variants, choice.pinned)):
+        if self._sink.committed and not (variants := self._transcript.resume_candidates(variants, choice.pinned)):
             raise self._unresumed(
                 "no variant that may finish it is known to continue one. See `continues` and `resume`"
             )
@@ -127,29 +126,25 @@ class _Course:
         needs, first = self._call.needs, variants[0]
         has_choice = len(variants) > 1 or first.settings.replicas > 1 or first.info
         if has_choice and Ability.GENERATE in needs and Ability.CHOICES not in needs:
-            self.ticket.trail = Trail.of(self._call.fields)
-        if Ability.IMAGES in needs and all(each.adapter and each.adapter.sees_alone for each in variants):
+            self.ticket.trail = Trail.of(self._call)
+        if all(each.adapter and each.adapter.needs_worker_alone(self._call) for each in variants):
             self.ticket.alone = True
 
     async def pass_on(self, worker: Worker) -> None:
         call, sink, meter = self._call, self._sink, self._meter
-        fields, splice = call.fields, None
+        splice = None
         if sink.committed:
-            fields, splice = self._transcript.continuation(worker.variant)
+            call, splice = self._transcript.resume(call)
         else:
             sink.begin(worker)
             self._transcript = Transcript(call, worker.variant)
-        slot, trail = self.ticket.slot, self.ticket.trail
+        slot, trail, number = self.ticket.slot, self.ticket.trail, None
         if slot and trail and worker.saver:
             await worker.saver.warm(slot, trail)
-            fields, slot.tokens = {**fields, "id_slot": slot.number}, round(trail.size / BYTES_A_TOKEN)
-        stops = StopSpotter(fields, worker.upstream.adapter) if call.names_stop else None
-        with Exchange(
-            worker.upstream, call.route, stops.fields if stops else fields, meter.request_id, call.via
-        ) as exchange:
-            while not (stops and stops.ended) and (chunks := await exchange.read()):
-                chunks = stops(chunks) if stops else chunks
-                chunks = splice(chunks) if splice else chunks
+            number, slot.tokens = slot.number, round(trail.size / BYTES_PER_TOKEN)
+        with Exchange(worker.upstream, call, meter.request_id, self._via, number) as exchange:
+            while chunks := await exchange.read():
+                chunks = splice.join(chunks) if splice else chunks
                 meter.observe(chunks)
                 if sink.streams:
                     self._transcript.record(chunks)
@@ -181,11 +176,10 @@ class _Course:
         """Some servers refuse a limit that their context has no room for, and quote it. Without one they clamp."""
         if error.worker_status != 400 or Ability.GENERATE not in self._call.needs:
             return False
-        fields = self._call.fields
-        limits = [name for name in LIMITS if fields.get(name, 0) >= _LARGE_LIMIT and str(fields[name]) in error.message]
-        if not limits:
+        limits = (self._call.max_tokens, self._call.max_completion_tokens)
+        if not any(limit and limit >= _LARGE_LIMIT and str(limit) in error.message for limit in limits):
             return False
-        self._call.fields = {name: value for name, value in fields.items() if name not in LIMITS}
+        self._call = msgspec.structs.replace(self._call, max_tokens=None, max_completion_tokens=None)
         return True
 
     def _avoid(self, worker: Worker, error: HostlerError, retry: Retry) -> None:

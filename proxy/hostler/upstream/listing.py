@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from .chunks import UNREADABLE
+from hostler_backends.protocol.chunks import UNREADABLE
+
 from .client import Client
 from .connection import Broken
 

@@ -1,68 +1,90 @@
-"""What a worker's error means for the client, and for the worker's standing."""
+"""What a worker's error means: what the client is told, who is at fault, and how another try could succeed."""
 
 import re
-from typing import Any
 
 import msgspec
 
 from hostler_backends.engines.adapter import Adapter, Cause, Program
+from hostler_backends.protocol.chunks import UNREADABLE
+from hostler_backends.protocol.request import Json, Kind
 
 from ..errors import Culprit, HostlerError, Retry, bad_request, worker_failed
-from .chunks import UNREADABLE
 
 _MAX_QUOTE = 2000
+_TOKEN_COUNT = re.compile(r"(\d{1,9}) (?:input )?tokens")
 
 
-def refusal(who: str, adapter: Adapter, route: str, status: int | None, body: str) -> HostlerError:
-    """`status` is None for an error inside a stream, which may carry one of its own."""
+def refusal(who: str, adapter: Adapter, kind: Kind, status: int | None, body: str) -> HostlerError:
+    """Turns a worker's error into Hostler's. `status` is None for an error inside a stream."""
     error = _error_object(body)
     said = str(error.get("message") or body or "no reason given")[:_MAX_QUOTE]
-    code = error.get("code")
-    status = status or (code if type(code) is int and 400 <= code < 600 else 500)
+    if status is None:
+        code = error.get("code")
+        status = code if type(code) is int and 400 <= code < 600 else 500
     cause = adapter.cause(error)
-    if cause is Cause.TOO_LONG:
-        message = f"The prompt is too long for {who}. Shorten it, or raise the variant's `context`. It said: {said}"
-        return HostlerError(400, "context_length_exceeded", message, retry=Retry.LARGER, sizes=_sizes(error, said))
-    if cause is Cause.CROWDED:
-        message = f"The requests on {who} filled its shared context. Try again, raise `context` or lower `parallel`."
-        return HostlerError(503, "context_pool_full", message, Culprit.NOBODY, Retry.ALONE, retry_after=1)
-    if cause is Cause.BAD_OUTPUT:
-        message = f"{who} can't parse its model's output. Try again, or simplify the schema or tools. It said: {said}"
-        return HostlerError(502, "bad_output", message, Culprit.NOBODY)
-    if cause is Cause.BAD_REQUEST:
-        return bad_request(said)
+    if cause:
+        return _by_cause(who, cause, status, error, said)
+    if status == 404 and kind is Kind.CHAT and not isinstance(adapter, Program):
+        # Every server has this route, so it is the model that is missing.
+        return worker_failed(f"{who} is listed by its server, which answers 404 for it: {said}")
+    return _by_status(who, status, error, said)
+
+
+def _by_cause(who: str, cause: Cause, status: int, error: Json, said: str) -> HostlerError:
+    match cause:
+        case Cause.TOO_LONG:
+            message = f"The prompt is too long for {who}. Shorten it, or raise the variant's `context`. It said: {said}"
+            return HostlerError(400, "context_length_exceeded", message, retry=Retry.LARGER, sizes=_sizes(error, said))
+        case Cause.POOL_FULL:
+            fix = "Try again, raise `context` or lower `parallel`."
+            message = f"The requests on {who} filled its shared context. {fix}"
+            return HostlerError(503, "context_pool_full", message, Culprit.NOBODY, Retry.ALONE, retry_after=1)
+        case Cause.BAD_OUTPUT:
+            fix = "Try again, or simplify the schema or tools."
+            message = f"{who} can't parse its model's output. {fix} It said: {said}"
+            return HostlerError(502, "bad_output", message, Culprit.NOBODY)
+        case Cause.BAD_REQUEST:
+            return bad_request(said)
+        case Cause.UNSUPPORTED:
+            return _unsupported(who, status, said)
+
+
+def _by_status(who: str, status: int, error: Json, said: str) -> HostlerError:
     if status in (401, 403):
         return worker_failed(f"{who} refused Hostler with a {status}. Check its `api_key` in the config.")
-    if status == 404 and route == "/chat/completions" and not isinstance(adapter, Program):
-        return worker_failed(f"{who} is listed by its server, which answers 404 for it: {said}")
-    if cause is Cause.UNSUPPORTED or status in (404, 405, 501):
-        message = f"{who} doesn't offer this ({status}): {said}"
-        return HostlerError(400, "unsupported", message, retry=Retry.OTHER_VARIANT)
+    if status in (404, 405, 501):
+        return _unsupported(who, status, said)
     if status == 508:
         return HostlerError(508, "loop_detected", said, Culprit.NOBODY, Retry.OTHER_VARIANT)
     if status in (408, 429):
-        return HostlerError(
-            429, "worker_busy", f"{who} is busy: {said}", Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1
-        )
+        message = f"{who} is busy: {said}"
+        return HostlerError(429, "worker_busy", message, Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1)
     if 400 <= status < 500:
+        code = error["code"] if isinstance(error.get("code"), str) else "invalid_request"
         param = error["param"] if isinstance(error.get("param"), str) else None
-        return HostlerError(status, code if isinstance(code, str) else "invalid_request", said, param=param)
+        return HostlerError(status, code, said, param=param)
     return worker_failed(f"{who} failed with a {status}: {said}")
 
 
-def _sizes(error: dict[str, Any], said: str) -> tuple[int, int] | None:
-    """Servers word it differently, but the prompt is the larger of the first two counts."""
-    stated = [error.get(key) for key in ("n_prompt_tokens", "n_ctx")]
-    counts = [each for each in stated if type(each) is int] or list(
-        map(int, re.findall(r"(\d{1,9}) (?:input )?tokens", said))
-    )
-    return (max(counts[:2]), min(counts[:2])) if len(counts) > 1 else None
+def _unsupported(who: str, status: int, said: str) -> HostlerError:
+    return HostlerError(400, "unsupported", f"{who} doesn't offer this ({status}): {said}", retry=Retry.OTHER_VARIANT)
 
 
-def _error_object(body: str) -> dict[str, Any]:
-    """Servers put the message at `error.message`, `error`, `message` or `detail`."""
+def _sizes(error: Json, said: str) -> tuple[int, int] | None:
+    """Finds the tokens of the prompt and of the context in an error for a prompt that is too long."""
+    counts = [error[key] for key in ("n_prompt_tokens", "n_ctx") if type(error.get(key)) is int]
+    if not counts:
+        counts = [int(digits) for digits in _TOKEN_COUNT.findall(said)]
+    if len(counts) < 2:
+        return None
+    # Servers name the two in either order, but the prompt is the larger.
+    return max(counts[:2]), min(counts[:2])
+
+
+def _error_object(body: str) -> Json:
+    """Finds the error in a body. Servers put its message at `error.message`, `error`, `message` or `detail`."""
     try:
-        value = msgspec.json.decode(body, type=dict[str, Any])
+        value = msgspec.json.decode(body, type=Json)
     except UNREADABLE:
         return {}
     inner = value.get("error") or value.get("detail") or value

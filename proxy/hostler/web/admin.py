@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from ..dialects import DEFAULT, DIALECTS, Scene, View
+from ..dialects import DEFAULT, DIALECTS, View, ViewContext
 from ..dialects.body import read_as
 from ..errors import bad_request
 from ..fleet import Fleet
@@ -47,7 +47,7 @@ class Admin:
     async def _view(self, view: View, request: Request) -> Response:
         name = await _model_named_in(request) if view.method == "POST" else request.path_params.get("name", "")
         catalog = await self._inventory.rescan() if view.rescans else self._inventory.catalog
-        return _json(view.show(Scene(catalog, self._fleet.running(catalog.variants), name)))
+        return _json(view.show(ViewContext(catalog, self._fleet.running(catalog.variants), name)))
 
     async def _root(self, request: Request) -> Response:
         return PlainTextResponse("Hostler is running. Its OpenAI API is at /v1.\n")

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..dialects import ROUTES, Dialect, dialect_of
 from ..errors import HostlerError
+from ..relay import Caller
 from .admin import Admin
 from .endpoint import Endpoint, check_size
 from .guards import Guards, preflight_headers, read_via, with_cors
@@ -44,7 +45,8 @@ class App:
                 raise _wrong_method(path, "POST")
             if headers.get(b"content-encoding", b"identity").lower() != b"identity":
                 raise HostlerError(415, "unsupported_encoding", "Hostler takes no compressed bodies. Send plain JSON.")
-            return await self._endpoint.serve(route, Responder(send, dialect, request_id), via, receive)
+            caller = Caller(request_id, via, saves_cache=headers.get(b"x-hostler-cache") != b"no-save")
+            return await self._endpoint.serve(route, caller, Responder(send, dialect, request_id), receive)
         except HostlerError as error:
             return await Responder(send, dialect, request_id).fail(error)
 
@@ -57,8 +59,8 @@ class App:
                 return await route.handle({**scope, **child}, receive, send)
             if match is Match.PARTIAL:
                 raise _wrong_method(path, min(route.methods or ()))
-        if dialect.lacking:
-            raise HostlerError(404, "route_not_found", dialect.lacking.format(repr(path[:200])))
+        if dialect.not_found:
+            raise HostlerError(404, "route_not_found", dialect.not_found.format(repr(path[:200])))
         near = [known for known in (*ROUTES, "/v1/models") if path.rstrip("/").endswith(known.removeprefix("/v1"))]
         fix = f"Did you mean {near[0]}?" if near else f"The API has {', '.join(ROUTES)} and /v1/models."
         raise HostlerError(404, "route_not_found", f"There is no route {path[:200]!r}. {fix}")

@@ -13,7 +13,7 @@ from ..config import Settings
 from ..dialects import Route
 from ..errors import Culprit, HostlerError, bad_request, unavailable
 from ..metrics import Metrics
-from ..relay import Meter, Relay
+from ..relay import Caller, Meter, Relay
 from .responder import Responder
 
 log = logging.getLogger("hostler")
@@ -29,22 +29,21 @@ class Endpoint:
         self.settings = settings
         self._relay, self._metrics = relay, metrics
 
-    async def serve(self, route: Route, responder: Responder, via: str, receive: Receive) -> None:
-        meter = Meter(self._metrics, route.api, responder.request_id)
+    async def serve(self, route: Route, caller: Caller, responder: Responder, receive: Receive) -> None:
+        meter = Meter(self._metrics, route.api, caller.request_id)
         client = _Client(receive, responder, self.settings.heartbeat_after)
         failure = None
         try:
             call, new_writer = route.read(await read_body(receive))
-            call.via = via
-            responder.expect(new_writer)
+            responder.use_writer(new_writer)
             with client:
-                await self._relay.run(call, responder, meter)
+                await self._relay.run(call, caller, responder, meter)
         except HostlerError as error:
             failure = replace(error)  # with no traceback, which would refer back to this frame
         except asyncio.CancelledError:
             failure = None if client.left else _SHUT_DOWN
         except Exception:
-            log.exception("request %s hit a bug", responder.request_id)
+            log.exception("request %s hit a bug", caller.request_id)
             failure = HostlerError(500, "internal_error", "Hostler hit a bug; its log has more.", Culprit.NOBODY)
         meter.record(failure, client.left)
         if failure:

@@ -1,82 +1,95 @@
-"""Sends one reply to a client. Nothing goes out before the first output, so that errors keep their HTTP status."""
+"""Sends one reply to a client."""
 
 import time
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
 from urllib.parse import quote
 
 from starlette.types import Send
 
-from ..dialects import Dialect, StreamingWriter, Writer
+from hostler_backends.protocol.chunks import Chunk
+from hostler_backends.protocol.request import Json
+
+from ..dialects import Dialect, NewWriter, StreamingWriter, Writer
 from ..errors import HostlerError
 from ..fleet import Worker
-from ..upstream.chunks import Chunk
 
 Headers = list[tuple[bytes, bytes]]
 
-_MAX_HELD = 1000  # chunks
-
 
 class Responder:
-    _new_writer: Callable[[], Writer]
+    """The relay's sink for one HTTP request. A writer words the reply, and this sends it.
+
+    The status and the headers go out with the writer's first bytes, so an error before then keeps its own status.
+    """
+
+    _new_writer: NewWriter
     _writer: Writer
 
     def __init__(self, send: Send, dialect: Dialect, request_id: str) -> None:
-        self.streams = self.committed = False
-        self.sent_at: float | None = None  # of the last bytes; None while the headers are held
-        self.request_id, self._send, self._dialect = request_id, send, dialect
+        self.streams = False
+        self.sent_at: float | None = None  # When bytes were last sent. It is None until the headers have gone.
+        self._send = send
+        self._dialect = dialect
+        self._request_id = request_id
         self._worker: Worker | None = None
-        self._held: list[Chunk] = []
 
-    def expect(self, new_writer: Callable[[], Writer]) -> None:
-        self._new_writer, self._writer = new_writer, new_writer()
+    def use_writer(self, new_writer: NewWriter) -> None:
+        """Sets the writer, once the request has been read. Only `fail` may be called before."""
+        self._new_writer = new_writer
+        self._writer = new_writer()
         self.streams = isinstance(self._writer, StreamingWriter)
 
+    @property
+    def committed(self) -> bool:
+        return self._writer.committed
+
     def begin(self, worker: Worker) -> None:
-        if not self.streams and self._worker:
+        is_retry = self._worker is not None
+        if is_retry and not self.streams:
             self._writer = self._new_writer()
+        self._worker = worker
         self._writer.begin(worker.variant.context)
-        self._worker, self._held = worker, []
 
     async def write(self, chunks: list[Chunk]) -> None:
-        if self.streams and not self.committed:
-            self._held += chunks
-            if not any(chunk.has_output for chunk in chunks) and len(self._held) < _MAX_HELD:
-                return
-            chunks, self._held, self.committed = self._held, [], True
-        if data := self._writer.feed(chunks):
+        data = self._writer.feed(chunks)
+        if data:
             await self._stream(data)
 
     async def heartbeat(self) -> None:
-        """A JSON reply is never padded."""
+        """Keeps a stream's client waiting. A JSON reply is never padded."""
         if isinstance(self._writer, StreamingWriter):
             await self._stream(self._writer.heartbeat())
 
-    async def finish(self, usage: dict[str, Any] | None) -> None:
-        body = (self._writer.feed(self._held) if self._held else b"") + self._writer.finish(usage)
+    async def finish(self, usage: Json | None) -> None:
+        body = self._writer.finish(usage)
         if self.sent_at:
             await self._send({"type": "http.response.body", "body": body})
         else:
             await send_whole(self._send, 200, self._headers(self._writer.content_type), body)
 
     async def fail(self, error: HostlerError) -> None:
+        """Ends the reply with an error: as the last event if the stream has begun, and otherwise as the reply."""
         if self.sent_at and isinstance(self._writer, StreamingWriter):
-            return await self._send({"type": "http.response.body", "body": self._writer.fail(error)})
+            await self._send({"type": "http.response.body", "body": self._writer.fail(error)})
+            return
         headers = self._headers(b"application/json")
         if error.retry_after is not None:
             headers.append((b"retry-after", b"%d" % error.retry_after))
         if error.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
-        return await send_whole(self._send, error.status, headers, self._dialect.error_body(error))
+        await send_whole(self._send, error.status, headers, self._dialect.error_body(error))
 
     def _headers(self, content_type: bytes) -> Headers:
-        served = _worker_headers(self._worker.id, self._worker.variant.format) if self._worker else ()
-        return [(b"content-type", content_type), (b"x-request-id", self.request_id.encode()), *served]
+        headers = [(b"content-type", content_type), (b"x-request-id", self._request_id.encode())]
+        if self._worker:
+            worker_id = quote(self._worker.id, safe="@:/+", errors="replace")
+            headers.append((b"x-hostler-worker", worker_id.encode()))
+            headers.append((b"x-hostler-format", self._worker.variant.format.encode()))
+        return headers
 
     async def _stream(self, data: bytes) -> None:
-        started, self.sent_at = self.sent_at, time.monotonic()
-        if not started:
+        has_started = self.sent_at is not None
+        self.sent_at = time.monotonic()
+        if not has_started:
             headers = [*self._headers(self._writer.content_type), (b"cache-control", b"no-cache")]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
@@ -86,9 +99,3 @@ async def send_whole(send: Send, status: int, headers: Headers, body: bytes) -> 
     headers = [*headers, (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
-
-
-@lru_cache(maxsize=1024)
-def _worker_headers(worker_id: str, kind: str) -> Headers:
-    name = quote(worker_id, safe="@:/+", errors="replace")
-    return [(b"x-hostler-worker", name.encode()), (b"x-hostler-format", kind.encode())]

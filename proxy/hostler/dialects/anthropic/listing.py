@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 
+from hostler_backends.protocol.request import Json
+
 from ...variants import Variant
-from ..dialect import Json, Scene
+from ..dialect import ViewContext
 from ..openai import listing
 from ..translation import timestamp
 
 
-def all_models(scene: Scene) -> Json:
-    return {**listing.all_models(scene, _entry), "has_more": False}
+def all_models(view: ViewContext) -> Json:
+    return {**listing.all_models(view, _entry), "has_more": False}
 
 
-def one_model(scene: Scene) -> Json:
-    return listing.one_model(scene, _entry)
+def one_model(view: ViewContext) -> Json:
+    return listing.one_model(view, _entry)
 
 
 def _entry(name: str, variants: Sequence[Variant]) -> Json:

@@ -4,9 +4,11 @@ import re
 
 from msgspec.json import encode
 
+from hostler_backends.protocol.chunks import Chunk
+from hostler_backends.protocol.request import Json
+
 from ...errors import HostlerError
-from ...upstream.chunks import Chunk
-from ..dialect import Json, Usage, Writer
+from ..dialect import Usage, Writer
 from ..translation import Cut, Ending, Translation, new_id
 
 _ERROR_TYPES = {

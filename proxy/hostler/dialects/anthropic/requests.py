@@ -6,14 +6,16 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from hostler_backends.engines.adapter import Ability
+from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.request import Json
 
 from ...errors import bad_request
-from ...relay import COUNT
+from ...relay import Count
 from ..body import read_as
 from ..conversation import Conversation, Image, Part, function_tool, named_choice, schema_format, withdrawal
-from ..dialect import Json, Parsed
+from ..dialect import Parsed
 from ..translation import writer_for
 from .replies import CountWriter, Message
 
@@ -117,18 +119,16 @@ class _Request(Struct):
 def read_messages(body: bytes) -> Parsed:
     request = read_as(body, _Request)
     conversation = _History(request).conversation
-    call = conversation.as_call(_fields(request))
-    call.names_stop = "stop" in call.fields
-    if conversation.is_prefilled:
-        call.needs |= {Ability.CONTINUE}
-    return call, writer_for(partial(Message, request.model, request.thinks), request.stream, request.max_tokens == 0)
+    chat = conversation.as_request(_fields(request))
+    needs = chat.needs | {Ability.CONTINUE} if conversation.is_prefilled else chat.needs
+    chat = replace(chat, needs=needs, stream=request.stream, names_stop=bool(chat.stop))
+    return chat, writer_for(partial(Message, request.model, request.thinks), request.stream, request.max_tokens == 0)
 
 
 def read_count(body: bytes) -> Parsed:
     request = read_as(body, _Request)
-    call = _History(request).conversation.as_call(_fields(request))
-    call.route = COUNT
-    return call, CountWriter
+    chat = _History(request).conversation.as_request(_fields(request))
+    return Count(chat), CountWriter
 
 
 def _fields(request: _Request) -> Json:

@@ -20,6 +20,6 @@ DIALECT = Dialect(
         "/api/version": View(listing.version, rescans=False),
     },
     prefixes=("/api/",),
-    lacking="Hostler doesn't offer Ollama's {}. It has chat, generate, embed, tags, show, ps and version. "
+    not_found="Hostler doesn't offer Ollama's {}. It has chat, generate, embed, tags, show, ps and version. "
     "Get models with `hostler pull`.",
 )

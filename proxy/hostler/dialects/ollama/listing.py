@@ -4,13 +4,14 @@ import hashlib
 import time
 from contextlib import suppress
 
-from hostler_backends.engines.adapter import Ability
 from hostler_backends.engines.engine import Engine
+from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.request import Json
 
 from ...catalog import Model
 from ...fleet import Worker
 from ...variants import Variant
-from ..dialect import Json, Scene
+from ..dialect import ViewContext
 from ..translation import timestamp
 
 _VERSION = "0.13.4"  # of the API. Clients compare it, and want whole numbers
@@ -24,17 +25,17 @@ _CAPABILITIES = {
 _A_CENTURY = 100 * 365 * 86400
 
 
-def version(scene: Scene) -> Json:
+def version(view: ViewContext) -> Json:
     return {"version": _VERSION}
 
 
-def tags(scene: Scene) -> Json:
-    firsts = ((model.usable or model.variants)[0] for model in scene.catalog.models.values() if model.offered)
+def tags(view: ViewContext) -> Json:
+    firsts = ((model.usable or model.variants)[0] for model in view.catalog.models.values() if model.offered)
     return {"models": [{**_entry(variant), "modified_at": _modified(variant)} for variant in firsts]}
 
 
-def processes(scene: Scene) -> Json:
-    return {"models": list({worker.variant.model: _process(worker) for worker in scene.running}.values())}
+def processes(view: ViewContext) -> Json:
+    return {"models": list({worker.variant.model: _process(worker) for worker in view.running}.values())}
 
 
 def _process(worker: Worker) -> Json:
@@ -45,8 +46,8 @@ def _process(worker: Worker) -> Json:
     return {**_entry(variant), **loaded, "expires_at": timestamp(time.time() + left)}
 
 
-def show(scene: Scene) -> Json:
-    choice = scene.catalog.choose(scene.name)
+def show(view: ViewContext) -> Json:
+    choice = view.catalog.choose(view.name)
     model = Model(choice.model.name, tuple(choice.variants))
     variants = model.usable or model.variants
     first, info = variants[0], variants[0].info

@@ -6,9 +6,12 @@ import msgspec
 from msgspec import Raw
 from msgspec.json import encode
 
+from hostler_backends.protocol.chunks import Chunk
+from hostler_backends.protocol.request import Json
+from hostler_backends.protocol.usage import token_count
+
 from ...errors import HostlerError
-from ...upstream.chunks import Chunk, token_count
-from ..dialect import Json, Usage, Writer
+from ..dialect import Usage, Writer
 from ..translation import Cut, Ending, Translation, timestamp
 
 

@@ -6,13 +6,16 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
+
+from hostler_backends.protocol.request import Json, Request
 
 from ...durations import parse_duration
 from ...errors import bad_request
-from ...relay import LOAD, Call
+from ...relay import Load
 from ..body import read_as
 from ..conversation import Conversation, Image, Part, function_tool, schema_format
-from ..dialect import Json, Parsed
+from ..dialect import Parsed
 from ..openai.requests import read_completion, read_embeddings
 from ..translation import writer_for
 from .replies import EmbedWriter, Lines, LoadWriter
@@ -93,7 +96,7 @@ def read_chat(body: bytes) -> Parsed:
             conversation.result(call_id, *parts)
         else:
             (conversation.user if role == "user" else conversation.system)(*parts)
-    return _generation(request, conversation.as_call(_fields(request)), chat=True)
+    return _generation(request, conversation.as_request(_fields(request)), chat=True)
 
 
 def read_generate(body: bytes) -> Parsed:
@@ -112,7 +115,7 @@ def read_generate(body: bytes) -> Parsed:
         return _generation(request, read_completion(msgspec.json.encode(given))[0], chat=False)
     conversation.system(request.system)
     conversation.user(*map(_image, request.images), request.prompt)
-    return _generation(request, conversation.as_call(_fields(request)), chat=False)
+    return _generation(request, conversation.as_request(_fields(request)), chat=False)
 
 
 def read_embed(body: bytes) -> Parsed:
@@ -128,19 +131,18 @@ def read_one_embedding(body: bytes) -> Parsed:
 
 def _embedding(request: _Request, texts: str | list[str], single: bool) -> Parsed:
     fields = {"model": request.model, "input": texts, "dimensions": request.dimensions}
-    call = read_embeddings(msgspec.json.encode(fields))[0]
-    call.keep_alive = _seconds(request.keep_alive)
-    return call, partial(EmbedWriter, request.model, single)
+    embedding, _ = read_embeddings(msgspec.json.encode(fields))
+    return replace(embedding, keep_alive=_seconds(request.keep_alive)), partial(EmbedWriter, request.model, single)
 
 
 def _load(request: _Request, nothing: Json) -> Parsed:
-    call = Call(LOAD, request.model, {}, frozenset(), keep_alive=_seconds(request.keep_alive))
+    call = Load(request.model, _seconds(request.keep_alive))
     return call, partial(LoadWriter, request.model, nothing, "unload" if call.keep_alive == 0 else "load")
 
 
-def _generation(request: _Request, call: Call, chat: bool) -> Parsed:
-    call.keep_alive = _seconds(request.keep_alive)
-    return call, writer_for(partial(Lines, request.model, chat), request.stream)
+def _generation(request: _Request, translated: Request, chat: bool) -> Parsed:
+    translated = replace(translated, stream=request.stream, keep_alive=_seconds(request.keep_alive))
+    return translated, writer_for(partial(Lines, request.model, chat), request.stream)
 
 
 def _fields(request: _Request) -> Json:

@@ -1,32 +1,52 @@
-"""Fields that change the answer, and that an engine which doesn't know them would ignore without a word."""
+"""Fields that change the answer, and that an engine which doesn't know them would ignore without a word.
 
-from hostler_backends.engines.adapter import Ability, Fields, decoded
+A request that sets one needs the ability that goes with it, so that it is routed to a variant that obeys it.
+"""
+
+from typing import Any
+
+import msgspec
+
+from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.chunks import Members
 
 _LLAMA_GRAMMARS = ("grammar", "json_schema")
+_LLAMA_SAMPLERS = (
+    "typical_p",
+    "top_n_sigma",
+    "repeat_last_n",
+    "mirostat",
+    "dry_multiplier",
+    "dynatemp_range",
+    "ignore_eos",
+    "samplers",
+)
 _VLLM_GRAMMARS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_SERVICES = ("best_of", "modalities", "functions", "audio", "web_search_options", "dimensions", "min_tokens")
 _GRAMMARS = {*_LLAMA_GRAMMARS, *_VLLM_GRAMMARS}
 
-_LLAMA = {"typical_p": 1, "top_n_sigma": -1, "repeat_last_n": 64}
-_LLAMA |= dict.fromkeys(("mirostat", "dry_multiplier", "dynatemp_range", "ignore_eos", "samplers", *_LLAMA_GRAMMARS), 0)
-_SERVICES: dict[str, object] = {"best_of": 1, "modalities": ["text"]}
-_SERVICES |= dict.fromkeys(("functions", "audio", "web_search_options", "dimensions", "min_tokens", *_VLLM_GRAMMARS), 0)
-
-_EXTRAS = {
-    name: (ability, neutral)
-    for ability, fields in (
-        (Ability.LLAMA_SAMPLING, _LLAMA),
-        (Ability.SERVICES, _SERVICES),
-        (Ability.XTC, {"xtc_probability": 0}),
-    )
-    for name, neutral in fields.items()
+_ABILITIES = {
+    **dict.fromkeys((*_LLAMA_SAMPLERS, *_LLAMA_GRAMMARS), Ability.LLAMA_SAMPLING),
+    **dict.fromkeys((*_SERVICES, *_VLLM_GRAMMARS), Ability.SERVICES),
+    "xtc_probability": Ability.XTC,
 }
-"""What each needs, unless it is empty or has its neutral value."""
+
+# These values, like an empty one or 0, change nothing. Clients often send them.
+_NEUTRAL = {"typical_p": 1, "top_n_sigma": -1, "repeat_last_n": 64, "best_of": 1, "modalities": ["text"]}
 
 
-def extra_needs(fields: Fields) -> set[Ability]:
-    given = ((decoded(fields, name), *_EXTRAS[name]) for name in fields.keys() & _EXTRAS.keys())
-    return {ability for value, ability, neutral in given if value and value != neutral}
+def extra_needs(members: Members) -> set[Ability]:
+    needs = set()
+    for name in members.keys() & _ABILITIES.keys():
+        value = _value(members, name)
+        if value and value != _NEUTRAL.get(name):
+            needs.add(_ABILITIES[name])
+    return needs
 
 
-def has_grammar(fields: Fields) -> bool:
-    return any(decoded(fields, name) for name in fields.keys() & _GRAMMARS)
+def has_grammar(members: Members) -> bool:
+    return any(_value(members, name) for name in members.keys() & _GRAMMARS)
+
+
+def _value(members: Members, name: str) -> Any:
+    return msgspec.json.decode(members[name])

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable, Sequence
 
+from hostler_backends.protocol.request import Json
+
 from ...variants import Variant
-from ..dialect import Json, Scene
+from ..dialect import ViewContext
 
 STARTED = int(time.time())
 
@@ -16,11 +18,11 @@ def entry(name: str, variants: Sequence[Variant]) -> Json:
     return {"id": name, "object": "model", "created": STARTED, "owned_by": "hostler", "formats": formats}
 
 
-def all_models(scene: Scene, entry: Entry = entry) -> Json:
-    return {"object": "list", "data": [entry(m.name, m.variants) for m in scene.catalog.models.values() if m.offered]}
+def all_models(view: ViewContext, entry: Entry = entry) -> Json:
+    return {"object": "list", "data": [entry(m.name, m.variants) for m in view.catalog.models.values() if m.offered]}
 
 
-def one_model(scene: Scene, entry: Entry = entry) -> Json:
-    choice = scene.catalog.choose(scene.name)
+def one_model(view: ViewContext, entry: Entry = entry) -> Json:
+    choice = view.catalog.choose(view.name)
     keys = [variant.key for variant in choice.variants]
-    return {**entry(scene.name, choice.variants), "root": choice.model.name, "variants": keys}
+    return {**entry(view.name, choice.variants), "root": choice.model.name, "variants": keys}

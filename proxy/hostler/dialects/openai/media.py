@@ -1,44 +1,55 @@
-"""Keeps URLs out of a message's parts. Engines would fetch them, or read the files that they name."""
+"""Finds the images in a chat, and keeps URLs out of it. Engines would fetch them, or read the files that they name."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
 
-from hostler_backends.engines.adapter import Ability
+from hostler_backends.protocol.history import IMAGE_PARTS
+from hostler_backends.protocol.request import Json
 
 from ...errors import bad_request
 
-_IMAGE_TYPES = ("image_url", "input_image", "image")
 _URL = re.compile(r"\s*(?!data:)(?:http|file:|[a-z][a-z0-9+.-]{0,20}://)", re.IGNORECASE)
+_MEDIA_WORDS = ("url", "image", "audio", "video", "file")
 
 
-def check_parts(parts: list[dict[str, Any]]) -> set[Ability]:
-    needs = set()
-    for part in parts:
-        kind = part.get("type")
-        if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
-            raise bad_request("Each part of a message needs a `type`, and a text part its `text`.", "messages")
-        if kind in _IMAGE_TYPES:
-            image = part.get("image_url", part.get("image"))
-            url = image.get("url") if isinstance(image, dict) else image
-            fetches = not (isinstance(url, str) and url.startswith("data:"))
-            needs.add(Ability.IMAGES)
-        else:
-            fetches = False
-        if fetches or _holds_url(part):
-            message = "Hostler fetches nothing for a request. Send images and other media as base64 `data:` URLs."
-            raise bad_request(message, "messages")
-    return needs
+def roles_with_images(messages: Sequence[Json]) -> set[str]:
+    """Checks every part of every message, and returns the roles of the messages that hold images."""
+    roles = set()
+    for message in messages:
+        content = message.get("content")
+        if type(content) is not list:
+            continue
+        for part in content:
+            _check(part)
+            if part["type"] in IMAGE_PARTS:
+                roles.add(message["role"])
+    return roles
 
 
-def _holds_url(part: dict[str, Any]) -> bool:
-    """Engines keep adding kinds of media, so every field that may name some is searched."""
-    values = [
-        value for key, value in part.items() if any(word in key for word in ("url", "image", "audio", "video", "file"))
-    ]
-    while values:
-        value = values.pop()
-        if isinstance(value, dict | list):
-            values.extend(value.values() if isinstance(value, dict) else value)
+def _check(part: Json) -> None:
+    kind = part.get("type")
+    if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
+        raise bad_request("Each part of a message needs a `type`, and a text part its `text`.", "messages")
+    if (kind in IMAGE_PARTS and not _is_inline_image(part)) or _holds_url(part):
+        message = "Hostler fetches nothing for a request. Send images and other media as base64 `data:` URLs."
+        raise bad_request(message, "messages")
+
+
+def _is_inline_image(part: Json) -> bool:
+    image = part.get("image_url", part.get("image"))
+    url = image.get("url") if isinstance(image, dict) else image
+    return isinstance(url, str) and url.startswith("data:")
+
+
+def _holds_url(part: Json) -> bool:
+    """Searches every field whose name suggests media, because engines keep adding kinds of it."""
+    unsearched = [value for key, value in part.items() if any(word in key for word in _MEDIA_WORDS)]
+    while unsearched:
+        value = unsearched.pop()
+        if isinstance(value, dict):
+            unsearched.extend(value.values())
+        elif isinstance(value, list):
+            unsearched.extend(value)
         elif isinstance(value, str) and _URL.match(value):
             return True
     return False

@@ -6,10 +6,13 @@ from typing import Any
 
 from msgspec.json import encode
 
+from hostler_backends.protocol.chunks import Chunk, Members, choices_of
+
 from ...errors import Culprit, HostlerError
-from ...upstream.chunks import Chunk, Members, choices_of
 from ..dialect import StreamingWriter, Usage, Writer
 from .merge import CUT_SHORT, drop_half_call, merge_choice
+
+_MAX_HELD = 1000  # A stream begins after this many chunks even if none has output, so that they can't pile up.
 
 
 def error_body(error: HostlerError) -> bytes:
@@ -18,29 +21,51 @@ def error_body(error: HostlerError) -> bytes:
 
 
 class StreamWriter(StreamingWriter):
+    """Passes a worker's events on as they come, with the usage moved to the end, where OpenAI has it."""
+
     def __init__(self, model: str, with_usage: bool) -> None:
-        self._model, self._with_usage = model, with_usage
-        self._envelope: Members = {}
-        self._beside_usage: Members = {}
+        self._model = model
+        self._with_usage = with_usage
+        self._held: list[Chunk] = []  # The chunks that came before the first output.
+        self._last_with_choices: Members = {}
+        self._last_with_usage: Members = {}
+
+    def begin(self, context: int | None) -> None:
+        self._held = []
 
     def feed(self, chunks: list[Chunk]) -> bytes:
-        events = []
-        for chunk in chunks:
-            passes = chunk.choices or (bool(chunk.members) and not chunk.usage)
-            chunk.members["model"] = self._model
-            if chunk.usage:  # workers report it in different places, and `finish` in the one that OpenAI does
-                self._beside_usage = chunk.members
-            if chunk.choices:
-                self._envelope = chunk.members
-            if passes:
-                events.append(b"data: %b\n\n" % encode(chunk.members))
-        return b"".join(events)
+        if self.committed:
+            return self._events(chunks)
+        self._held += chunks
+        if len(self._held) < _MAX_HELD and not any(chunk.has_output for chunk in chunks):
+            return b""
+        self.committed = True
+        return self._held_events()
 
     def finish(self, usage: Usage) -> bytes:
-        if not (usage and self._with_usage):
-            return b"data: [DONE]\n\n"
-        members = {**self._beside_usage, **self._envelope, "choices": [], "usage": usage}
-        return b"data: %b\n\ndata: [DONE]\n\n" % encode(members)
+        events = self._held_events()
+        if usage and self._with_usage:
+            members = {**self._last_with_usage, **self._last_with_choices, "choices": [], "usage": usage}
+            events += b"data: %b\n\n" % encode(members)
+        return events + b"data: [DONE]\n\n"
+
+    def _held_events(self) -> bytes:
+        held = self._held
+        self._held = []
+        return self._events(held)
+
+    def _events(self, chunks: list[Chunk]) -> bytes:
+        events = []
+        for chunk in chunks:
+            is_sent = chunk.choices or (bool(chunk.members) and not chunk.usage)
+            chunk.members["model"] = self._model
+            if chunk.usage:
+                self._last_with_usage = chunk.members
+            if chunk.choices:
+                self._last_with_choices = chunk.members
+            if is_sent:
+                events.append(b"data: %b\n\n" % encode(chunk.members))
+        return b"".join(events)
 
     def heartbeat(self) -> bytes:
         return b": keepalive\n\n"

@@ -1,222 +1,178 @@
-"""Checks a request's known fields, so that every engine refuses the same things. Others pass through undecoded."""
+"""Reads the bodies of OpenAI's routes as requests, and works out what each needs of a variant."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Annotated, Any, Literal
 
-import msgspec
-from msgspec import Meta, Raw, Struct
-from msgspec.json import Decoder
+from msgspec.structs import replace
 
-from hostler_backends.engines.adapter import Ability, Fields
+from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.chunks import Members
+from hostler_backends.protocol.request import Json, Kind, Request
 
 from ...errors import bad_request
-from ...relay import Call
 from ..body import read_object
-from ..dialect import Parsed
+from ..dialect import NewWriter
+from . import checks
 from .extras import extra_needs, has_grammar
-from .media import check_parts
+from .media import roles_with_images
 from .replies import DocumentWriter, StreamWriter, WholeWriter
 
-_NotEmpty = Meta(min_length=1)
-_Share = Annotated[float, Meta(ge=0, le=1)]
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_Texts = Annotated[list[str | int | list[int] | dict[str, Any]], _NotEmpty]
-_Alternatives = Annotated[int, Meta(ge=0, le=20)]
-_Limit = Annotated[int, Meta(ge=-1)]
+_REQUEST_FIELDS = frozenset(Request.__struct_fields__)
 
 
-class _Message(Struct, gc=False):
-    role: Annotated[str, _NotEmpty]
-    content: str | list[dict[str, Any]] | None = None
-    tool_calls: "list[_EarlierCall] | None" = None
+def read_chat(body: bytes) -> tuple[Request, NewWriter]:
+    members = read_object(body)
+    values = checks.check_fields(members, checks.CHAT)
+    request = chat_request(members, values)
+    return request, _generation_writer(request, values)
 
 
-class _EarlierCall(Struct, gc=False):
-    """Only that it is an object."""
+def read_completion(body: bytes) -> tuple[Request, NewWriter]:
+    members = read_object(body)
+    values = checks.check_fields(members, checks.COMPLETION)
+    _require(values, "model", "prompt")
+    needs = _needs_beside_chat(members, values)
+    prompt = values["prompt"]
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
+        values["prompt"] = prompt[0]
+    elif isinstance(prompt, list) and not isinstance(prompt[0], int):
+        # A list of numbers is one prompt's tokens. Any other list holds several prompts.
+        needs.add(Ability.CHOICES)
+    if values.get("echo") or values.get("suffix"):
+        needs.add(Ability.ECHO)
+    request = _generation(Kind.COMPLETION, members, values, needs)
+    return request, _generation_writer(request, values)
 
 
-class _Function(Struct):
-    name: Annotated[str, _NotEmpty]
+def read_embeddings(body: bytes) -> tuple[Request, NewWriter]:
+    return _read_document(body, Kind.EMBEDDINGS, Ability.EMBED, checks.EMBEDDINGS, "input")
 
 
-class _Tool(Struct):
-    type: str
-    function: _Function | None = None
+def read_rerank(body: bytes) -> tuple[Request, NewWriter]:
+    return _read_document(body, Kind.RERANK, Ability.RERANK, checks.RERANK, "query", "documents")
 
 
-class _Allowed(Struct):
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[_Tool], _NotEmpty]
+def chat_request(members: Members, values: Json) -> Request:
+    """Builds a chat from a body's members and the checked values of its known fields. It uses both up."""
+    _require(values, "model", "messages")
+    needs = extra_needs(members) | _tool_needs(values)
+    image_roles = roles_with_images(values["messages"])
+    if image_roles:
+        needs.add(Ability.IMAGES)
+    if not values.get("tools"):
+        # Servers refuse the settings for tools where there are none.
+        _drop(members, values, "tools", "tool_choice", "parallel_tool_calls")
+    if not values.get("logprobs"):
+        _drop(members, values, "top_logprobs")
+    request = _generation(Kind.CHAT, members, values, needs)
+    if image_roles == {"tool"}:
+        return replace(request, images_optional=True)
+    return request
 
 
-class _ToolChoice(_Tool):
-    allowed_tools: _Allowed | None = None
+def _read_document(
+    body: bytes, kind: Kind, ability: Ability, fields: checks.Checks, *required: str
+) -> tuple[Request, NewWriter]:
+    """Reads a request whose reply is one JSON document and no stream. Hostler reads none of its fields."""
+    members = read_object(body)
+    values = checks.check_fields(members, fields)
+    _require(values, "model", *required)
+    needs = {ability} | _needs_beside_chat(members, values)
+    request = Request(kind=kind, model=values["model"], needs=frozenset(needs), other=members)
+    return request, partial(DocumentWriter, request.model)
 
 
-class _Schema(Struct):
-    schema: dict[str, Any] | None = None
+def _generation(kind: Kind, members: Members, values: Json, needs: set[Ability]) -> Request:
+    _read_limits(members, values)
+    needs.add(Ability.GENERATE)
+    if values.get("n", 1) > 1:
+        needs.add(Ability.CHOICES)
+    if values.get("logprobs", False) is not False:
+        needs.add(Ability.LOGPROBS)
+    reply_format = _reply_format(values)
+    if reply_format != "text":
+        needs.add(Ability.JSON)
+    if reply_format == "structural_tag":
+        needs.add(Ability.SERVICES)
+    forces_call = values.get("tool_choice", "auto") not in ("auto", "none")
+    constrained = forces_call or reply_format != "text" or has_grammar(members)
+
+    own = {name: value for name, value in values.items() if name in _REQUEST_FIELDS}
+    other = {name: raw for name, raw in members.items() if name not in own}
+    return Request(kind=kind, needs=frozenset(needs), constrained=constrained, other=other, **own)
 
 
-class _ResponseFormat(_Schema, kw_only=True):
-    type: Literal["text", "json_object", "json_schema", "structural_tag"]
-    json_schema: _Schema | None = None
+def _generation_writer(request: Request, values: Json) -> NewWriter:
+    if not request.stream:
+        return partial(WholeWriter, request.model, request.kind is Kind.CHAT)
+    with_usage = "stream_options" in values and bool(values["stream_options"].include_usage)
+    return partial(StreamWriter, request.model, with_usage)
 
 
-class _StreamOptions(Struct):
-    include_usage: bool | None = None
+def _read_limits(members: Members, values: Json) -> None:
+    """Leaves the token limits under OpenAI's names, and only where there is a limit."""
+    if "n_predict" in values:
+        # This is llama.cpp's name for it.
+        values.setdefault("max_tokens", values["n_predict"])
+        _drop(members, values, "n_predict")
+    for name in ("max_tokens", "max_completion_tokens"):
+        if values.get(name) == 0:
+            raise bad_request(f"`{name}` must be at least 1. Leave it out for no limit.", name)
+        if values.get(name) == -1:
+            # This is how llama.cpp and LM Studio write "no limit".
+            _drop(members, values, name)
 
 
-def _decoders(**types: Any) -> dict[str, Decoder[Any]]:
-    return {name: Decoder(kind) for name, kind in types.items()}
-
-
-_COMMON = _decoders(
-    model=Annotated[str, Meta(min_length=1, max_length=1024)], messages=Annotated[list[_Message], _NotEmpty]
-)
-_GENERATION = _COMMON | _decoders(
-    stream=bool,
-    stream_options=_StreamOptions,
-    max_tokens=_Limit,
-    max_completion_tokens=_Limit,
-    n_predict=_Limit,
-    temperature=Annotated[float, Meta(ge=0, le=100)],
-    top_p=_Share,
-    min_p=_Share,
-    top_k=Annotated[int, Meta(ge=-1, le=2**31 - 1)],
-    presence_penalty=_Penalty,
-    frequency_penalty=_Penalty,
-    n=Annotated[int, Meta(ge=1, le=128)],
-    repeat_penalty=Annotated[float, Meta(ge=0)],
-    seed=int,
-    stop=str | list[str],
-    logit_bias=dict[int, float],
-    response_format=_ResponseFormat,
-)
-_CHAT = _GENERATION | _decoders(
-    tools=list[_Tool],
-    loaded_tools=list[_Tool],
-    tool_choice=Literal["none", "auto", "required"] | _ToolChoice,
-    parallel_tool_calls=bool,
-    logprobs=bool,
-    top_logprobs=_Alternatives,
-    reasoning_effort=str,
-    chat_template_kwargs=dict[str, Any],
-)
-_COMPLETION = _GENERATION | _decoders(
-    prompt=str | _Texts | dict[str, Any], logprobs=_Alternatives | bool, echo=bool, suffix=str
-)
-_EMBEDDINGS = _COMMON | _decoders(input=Annotated[str, _NotEmpty] | _Texts, encoding_format=str, dimensions=int)
-_RERANK = _COMMON | _decoders(
-    query=str, documents=Annotated[list[str | dict[str, Any]], _NotEmpty], top_n=Annotated[int, Meta(ge=1)]
-)
-
-_NULL = Raw(b"null")
-
-
-def read_chat(body: bytes) -> Parsed:
-    fields, known, needs = _read(body, _CHAT, required=("messages",))
-    if not known.get("tools"):
-        for name in ("tools", "tool_choice", "parallel_tool_calls"):
-            fields.pop(name, None)
-    if not known.get("logprobs"):
-        fields.pop("top_logprobs", None)
-    needs |= _tool_needs(known)
-    return _generation("/chat/completions", fields, known, needs)
-
-
-def _tool_needs(known: Fields) -> set[Ability]:
-    tools, choice = [*known.get("tools", ()), *known.get("loaded_tools", ())], known.get("tool_choice", "auto")
-    chosen = [] if isinstance(choice, str) else choice.allowed_tools.tools if choice.allowed_tools else [choice]
-    if not all(tool.function for tool in (*tools, *chosen)):
-        raise bad_request("A chat's tools must be of the type `function`, each with a `function.name`.", "tools")
-    if (choice == "required" and not tools) or any(all(each.function != t.function for t in tools) for each in chosen):
+def _tool_needs(values: Json) -> set[Ability]:
+    """Checks that `tool_choice` and `tools` agree, and returns what they need."""
+    tools = [*values.get("tools", ()), *values.get("loaded_tools", ())]
+    choice = values.get("tool_choice", "auto")
+    if isinstance(choice, str):
+        chosen = []
+    elif choice.get("allowed_tools"):
+        chosen = choice["allowed_tools"]["tools"]
+    else:
+        chosen = [choice]
+    offered_names = _tool_names(tools)
+    if not _tool_names(chosen) <= offered_names or (choice == "required" and not tools):
         raise bad_request("`tool_choice` asks for a tool that is not in `tools`. Add it there.", "tool_choice")
     if not tools or choice == "none":
         return set()
-    wanted = known.get("response_format")
-    needs = {
-        Ability.TOOLS: True,
-        Ability.JSON_BESIDE_TOOLS: wanted and wanted.type != "text",
-        Ability.LOGPROBS_BESIDE_TOOLS: known.get("logprobs"),
-    }
-    return {ability for ability, needed in needs.items() if needed}
+    needs = {Ability.TOOLS}
+    if _reply_format(values) != "text":
+        needs.add(Ability.JSON_BESIDE_TOOLS)
+    if values.get("logprobs"):
+        needs.add(Ability.LOGPROBS_BESIDE_TOOLS)
+    return needs
 
 
-def read_completion(body: bytes) -> Parsed:
-    fields, known, needs = _read(body, _COMPLETION, required=("prompt",))
-    prompt = known["prompt"]
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
-        fields["prompt"] = prompt[0]
-    elif isinstance(prompt, list) and not isinstance(prompt[0], int):
-        fields["prompt"] = prompt
-        needs.add(Ability.CHOICES)
-    if known.get("echo") or known.get("suffix"):
-        needs.add(Ability.ECHO)
-    return _generation("/completions", fields, known, needs)
+def _tool_names(tools: list[Json]) -> set[str]:
+    names = set()
+    for tool in tools:
+        if not tool.get("function"):
+            raise bad_request("A chat's tools must be of the type `function`, each with a `function.name`.", "tools")
+        names.add(tool["function"]["name"])
+    return names
 
 
-def read_embeddings(body: bytes) -> Parsed:
-    return _document("/embeddings", Ability.EMBED, *_read(body, _EMBEDDINGS, required=("input",)))
+def _needs_beside_chat(members: Members, values: Json) -> set[Ability]:
+    """Returns the needs of a request that is not a chat. Any `messages` in it only ride along."""
+    needs = extra_needs(members)
+    if roles_with_images(values.pop("messages", ())):
+        needs.add(Ability.IMAGES)
+    return needs
 
 
-def read_rerank(body: bytes) -> Parsed:
-    return _document("/rerank", Ability.RERANK, *_read(body, _RERANK, required=("query", "documents")))
+def _reply_format(values: Json) -> str:
+    return str(values["response_format"]["type"]) if "response_format" in values else "text"
 
 
-def _document(route: str, ability: Ability, fields: Fields, known: Fields, needs: set[Ability]) -> Parsed:
-    return Call(route, known["model"], fields, frozenset({ability, *needs})), partial(DocumentWriter, known["model"])
-
-
-def _generation(route: str, fields: Fields, known: Fields, needs: set[Ability]) -> Parsed:
-    if "n_predict" in known:  # llama.cpp's name for it
-        known["max_tokens"] = fields["max_tokens"] = known.get("max_tokens", known["n_predict"])
-        del fields["n_predict"]
-    for name in ("max_tokens", "max_completion_tokens"):
-        if known.get(name) == 0:
-            raise bad_request(f"`{name}` must be at least 1. Leave it out for no limit.", name)
-        if known.get(name) == -1:  # llama.cpp's and LM Studio's word for no limit
-            del fields[name]
-        elif name in known:
-            fields[name] = known[name]
-    fields.update((name, known[name]) for name in ("stop", "top_k", "seed", "n") if name in known)
-    needs.add(Ability.GENERATE)
-    if known.get("n", 1) > 1:
-        needs.add(Ability.CHOICES)
-    if known.get("logprobs", False) is not False:
-        needs.add(Ability.LOGPROBS)
-    if "response_format" in known and known["response_format"].type != "text":
-        needs.add(Ability.JSON)
-        if known["response_format"].type == "structural_tag":
-            needs.add(Ability.SERVICES)
-    call = Call(route, known["model"], fields, frozenset(needs))
-    forced = known.get("tool_choice", "auto") not in ("auto", "none")
-    call.constrained = forced or Ability.JSON in needs or has_grammar(fields)
-    if known.get("stream"):
-        with_usage = "stream_options" in known and bool(known["stream_options"].include_usage)
-        return call, partial(StreamWriter, call.model, with_usage)
-    return call, partial(WholeWriter, call.model, route == "/chat/completions")
-
-
-def _read(
-    body: bytes, decoders: Mapping[str, Decoder[Any]], required: tuple[str, ...]
-) -> tuple[Fields, Fields, set[Ability]]:
-    """The fields to send on, the known ones' values, and what the messages need."""
-    fields = read_object(body)
-    known = {}
-    for name in fields.keys() & decoders.keys():
-        try:
-            if fields[name] == _NULL:
-                del fields[name]
-            else:
-                known[name] = decoders[name].decode(fields[name])
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise bad_request(f"`{name}` is not valid: {str(error).replace('`$', f'`{name}')}.", name) from None
-    for name in ("model", *required):
-        if name not in known:
+def _require(values: Json, *names: str) -> None:
+    for name in names:
+        if name not in values:
             raise bad_request(f"`{name}` is required.", name)
-    needs = extra_needs(fields)
-    for message in known.get("messages", ()):
-        if type(message.content) is list:
-            needs |= check_parts(message.content)
-    return fields, known, needs
+
+
+def _drop(members: Members, values: Json, *names: str) -> None:
+    for name in names:
+        members.pop(name, None)
+        values.pop(name, None)

@@ -3,8 +3,9 @@
 import time
 from itertools import count
 
+from hostler_backends.protocol.request import Json
+
 from ...errors import HostlerError
-from ..dialect import Json
 from ..translation import Cut, Ending, ToolCall, Translation, new_id
 from .tools import Toolbox
 

@@ -6,11 +6,14 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from hostler_backends.protocol.request import Json
 
 from ...errors import bad_request
 from ..body import read_as
 from ..conversation import Conversation, Image, Part, named_choice, schema_format
-from ..dialect import Json, Parsed
+from ..dialect import Parsed
 from ..translation import writer_for
 from .replies import Response
 from .tools import Tool, Toolbox, flat_name
@@ -128,8 +131,10 @@ def read_response(body: bytes) -> Parsed:
     echo = {name: getattr(request, name) for name in _ECHOED.split()}
     prewarms = bool(request.prompt_cache_options.prewarm)
     fields = _fields(request) | {"tool_choice": _tool_choice(choice)}
-    call = conversation.as_call(fields | ({"max_tokens": 1} if prewarms else {}))
-    return call, writer_for(partial(Response, echo, toolbox, prewarms), request.stream, prewarms)
+    if prewarms:
+        fields["max_tokens"] = 1
+    chat = replace(conversation.as_request(fields), stream=request.stream)
+    return chat, writer_for(partial(Response, echo, toolbox, prewarms), request.stream, prewarms)
 
 
 def _update(request: _Request, item: _Item) -> None:

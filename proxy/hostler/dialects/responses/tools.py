@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from hostler_backends.protocol.request import Json
+
 from ...errors import bad_request
 from ..conversation import function_tool
-from ..dialect import Json
 
 SEARCH = "tool_search"
 # Only OpenAI's models know the schemas of these.

@@ -1,0 +1,158 @@
+"""The types and ranges of the fields that Hostler knows, so that every engine refuses the same requests."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+from msgspec.json import Decoder
+
+from hostler_backends.protocol.chunks import Members
+from hostler_backends.protocol.request import Json
+
+from ...errors import HostlerError, bad_request
+
+Checks = Mapping[str, Decoder[Any]]
+"""A decoder for each known field of one route."""
+
+_NotEmpty = Meta(min_length=1)
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Texts = Annotated[list[str | int | list[int] | dict[str, Any]], _NotEmpty]
+_Alternatives = Annotated[int, Meta(ge=0, le=20)]
+_Limit = Annotated[int, Meta(ge=-1)]
+_Object = dict[str, Any]
+
+
+class _EarlierCall(Struct, gc=False):
+    """A tool call in the history, which only has to be an object."""
+
+
+class _Message(Struct, gc=False):
+    role: Annotated[str, _NotEmpty]
+    content: str | list[_Object] | None = None
+    tool_calls: list[_EarlierCall] | None = None
+
+
+class _Function(Struct):
+    name: Annotated[str, _NotEmpty]
+
+
+class _Tool(Struct):
+    type: str
+    function: _Function | None = None
+
+
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[_Tool], _NotEmpty]
+
+
+class _ToolChoice(_Tool):
+    allowed_tools: _AllowedTools | None = None
+
+
+class _Schema(Struct):
+    schema: _Object | None = None
+
+
+class _ResponseFormat(_Schema, kw_only=True):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: _Schema | None = None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+# These fields keep members that Hostler doesn't know, so they are decoded as plain objects and then checked.
+_SHAPES: dict[str, Any] = {
+    "messages": list[_Message],
+    "tools": list[_Tool],
+    "loaded_tools": list[_Tool],
+    "tool_choice": Literal["none", "auto", "required"] | _ToolChoice,
+    "response_format": _ResponseFormat,
+}
+
+
+def _decoders(**types: Any) -> dict[str, Decoder[Any]]:
+    return {name: Decoder(kind) for name, kind in types.items()}
+
+
+# Some servers take `messages` on other routes too, so they are checked for URLs on all.
+_COMMON = _decoders(
+    model=Annotated[str, Meta(min_length=1, max_length=1024)],
+    messages=Annotated[list[_Object], _NotEmpty],
+)
+_GENERATION = _COMMON | _decoders(
+    stream=bool,
+    stream_options=_StreamOptions,
+    max_tokens=_Limit,
+    max_completion_tokens=_Limit,
+    n_predict=_Limit,
+    temperature=Annotated[float, Meta(ge=0, le=100)],
+    top_p=_Share,
+    min_p=_Share,
+    top_k=Annotated[int, Meta(ge=-1, le=2**31 - 1)],
+    presence_penalty=_Penalty,
+    frequency_penalty=_Penalty,
+    n=Annotated[int, Meta(ge=1, le=128)],
+    repeat_penalty=Annotated[float, Meta(ge=0)],
+    repetition_penalty=Any,
+    seed=int,
+    stop=str | list[str],
+    logit_bias=dict[int, float],
+    response_format=_Object,
+)
+CHAT = _GENERATION | _decoders(
+    tools=list[_Object],
+    loaded_tools=list[_Object],
+    tool_choice=str | _Object,
+    parallel_tool_calls=bool,
+    logprobs=bool,
+    top_logprobs=_Alternatives,
+    reasoning_effort=str,
+    reasoning=Any,
+    chat_template_kwargs=_Object,
+)
+COMPLETION = _GENERATION | _decoders(
+    prompt=str | _Texts | _Object,
+    logprobs=_Alternatives | bool,
+    top_logprobs=int,
+    echo=bool,
+    suffix=str,
+)
+EMBEDDINGS = _COMMON | _decoders(
+    input=Annotated[str, _NotEmpty] | _Texts,
+    encoding_format=str,
+    dimensions=int,
+)
+RERANK = _COMMON | _decoders(
+    query=str,
+    documents=Annotated[list[str | _Object], _NotEmpty],
+    top_n=Annotated[int, Meta(ge=1)],
+)
+
+_NULL = Raw(b"null")
+
+
+def check_fields(members: Members, checks: Checks) -> Json:
+    """Returns the values of the known fields. One that is null counts as left out, and is removed from `members`."""
+    values = {}
+    for name in members.keys() & checks.keys():
+        if members[name] == _NULL:
+            del members[name]
+            continue
+        try:
+            values[name] = checks[name].decode(members[name])
+            if name in _SHAPES:
+                msgspec.convert(values[name], _SHAPES[name])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise _not_valid(name, error) from None
+    return values
+
+
+def _not_valid(name: str, error: Exception) -> HostlerError:
+    # msgspec's paths begin with $, which stands for this field.
+    problem = str(error).replace("`$", f"`{name}")
+    return bad_request(f"`{name}` is not valid: {problem}.", name)
