@@ -1,1 +1,1 @@
-"""Talking to a worker: an HTTP client for the token path, and what its replies mean."""
+"""Talks to workers: the HTTP client that carries their tokens, and the code that reads their replies and errors."""

@@ -1,4 +1,4 @@
-"""Pooled connections to one worker, over a Unix socket, TCP or TLS."""
+"""An HTTP client for one worker, over a Unix socket, TCP or TLS."""
 
 import asyncio
 import errno
@@ -17,15 +17,23 @@ import msgspec
 
 from .connection import Broken, Connection, Declined, Stalled
 
-SELF = f"hostler-{secrets.token_hex(8)}"  # in Via, it shows a request that has come full circle
+# This process's name in the Via header. A request that arrives with it has been sent round in a loop.
+SELF = f"hostler-{secrets.token_hex(8)}"
 
-_CONNECT_TIMEOUT = 5
-_LOCAL_NETWORK = ". If it is up, allow Python under System Settings, Privacy & Security, Local Network"
-_MAX_IDLE = 64
-_MAX_IDLE_SECONDS = 60  # routers forget idle connections without telling either end
+_CONNECT_SECONDS = 5
+_DRAIN_SECONDS = 1  # How long a released connection may take to receive the end of its reply.
+_MAX_IDLE_CONNECTIONS = 64
+_MAX_IDLE_SECONDS = 60  # Routers forget idle connections without telling either end.
+_MAX_ANSWER_BYTES = 256 * 2**20  # The limit on what `ask` reads.
 
 
 class Client:
+    """Sends requests to one worker, and keeps idle connections to it for reuse.
+
+    `get` and `post` return the connection once the reply's headers are in. The caller reads the body from it, and then
+    either closes it or passes it to `release`. A failure to connect or to get a reply raises Broken.
+    """
+
     def __init__(self, base_url: str, *, socket: str | None = None, api_key: str | None = None) -> None:
         self._url = urlsplit(base_url)
         self._socket = socket
@@ -33,50 +41,63 @@ class Client:
         self._api_key = api_key
         if api_key:
             self._headers += f"authorization: Bearer {api_key}\r\n"
-        self._idle: list[tuple[Connection, float]] = []
-        self._connections: WeakSet[Connection] = WeakSet()
+        self._idle: list[tuple[Connection, float]] = []  # Each with the time at which it became idle.
+        self._connections: WeakSet[Connection] = WeakSet()  # All of them, idle or not.
         self._closed = False
 
     async def get(self, path: str) -> Connection:
-        """`path` is whole, where `post` takes a route under the base URL."""
+        """Sends a GET. The path starts at the server's root, and not at the base URL."""
         return await self._request(f"GET {path} HTTP/1.1\r\n{self._headers}via: 1.1 {SELF}\r\n\r\n", b"")
 
     async def post(self, route: str, body: bytes, request_id: str, via: str = "") -> Connection:
+        """Sends a POST to a route under the base URL. `via` is the start of the Via header, for earlier proxies."""
         return await self._post(self._url.path + route, body, request_id, via)
 
     async def ask(self, path: str, body: object = None) -> dict[str, Any]:
-        """For an engine's own routes, which answer with a JSON object."""
-        request = self.get(path) if body is None else self._post(path, msgspec.json.encode(body), "hostler", "")
-        with closing(await request) as connection:
-            answer = await connection.read_all(2**28)
+        """Calls one of an engine's own routes, and returns the JSON object that it answers with.
+
+        It sends a GET, or a POST if there is a body. Any other answer raises Declined.
+        """
+        if body is None:
+            connection = await self.get(path)
+        else:
+            connection = await self._post(path, msgspec.json.encode(body), request_id="hostler", via="")
+        with closing(connection):
+            answer = await connection.read_all(_MAX_ANSWER_BYTES)
         with suppress(ValueError, RecursionError):
             if connection.status == 200:
                 return msgspec.json.decode(answer, type=dict[str, Any])
         raise Declined(f"answered {connection.status} to {path}")
 
     def release(self, connection: Connection) -> None:
-        """For a connection whose reply has been read. Any other is closed, which tells the worker to stop."""
+        """Takes back a connection whose reply has been read, and keeps it for reuse if it can.
 
-        def keep() -> None:
-            if connection.reusable and not self._closed and len(self._idle) < _MAX_IDLE:
+        A caller that abandons a reply closes the connection instead, which tells the worker to stop.
+        """
+
+        def keep_or_close() -> None:
+            if connection.reusable and not self._closed and len(self._idle) < _MAX_IDLE_CONNECTIONS:
                 self._idle.append((connection, time.monotonic()))
             else:
                 connection.close()
 
-        connection.when_complete(keep, patience=1)
+        connection.when_complete(keep_or_close, timeout=_DRAIN_SECONDS)
 
     def redact(self, text: str) -> str:
+        """Hides the worker's API key in a text, because some servers quote it in their errors."""
         return text.replace(self._api_key, "[key]") if self._api_key else text
 
     def give_up(self, reason: str) -> None:
-        """Fails every open request."""
+        """Fails every open request with Stalled."""
         for connection in list(self._connections):
             connection.fail(Stalled(reason))
 
     def close(self) -> None:
+        """Closes the idle connections. Those in use are closed when they are released."""
         self._closed = True
         while self._idle:
-            self._idle.pop()[0].close()
+            connection, _ = self._idle.pop()
+            connection.close()
 
     async def _post(self, path: str, body: bytes, request_id: str, via: str) -> Connection:
         head = (
@@ -86,45 +107,68 @@ class Client:
         return await self._request(head, body)
 
     async def _request(self, head: str, body: bytes) -> Connection:
-        if connection := self._take_idle():
+        """Sends a request on an idle connection if there is one, and otherwise on a new one."""
+        connection = self._take_idle()
+        if connection:
             try:
-                return await _exchange(connection, head, body)
+                return await _exchange_or_close(connection, head, body)
             except Broken as broken:
-                was_stale = not (connection.received or isinstance(broken, Stalled))  # closed while it lay idle
-                if not was_stale:
+                if connection.received or isinstance(broken, Stalled):
                     raise
-        self._connections.add(connection := await self._connect())
-        return await _exchange(connection, head, body)
+                # No byte came back, so the worker had probably closed the idle connection. A new one is tried.
+        connection = await self._connect()
+        self._connections.add(connection)
+        return await _exchange_or_close(connection, head, body)
 
     def _take_idle(self) -> Connection | None:
+        """Returns the most recently used connection that is still good, and closes any stale ones on the way."""
         while self._idle:
-            connection, since = self._idle.pop()
-            if connection.reusable and time.monotonic() - since < _MAX_IDLE_SECONDS:
+            connection, idle_since = self._idle.pop()
+            if connection.reusable and time.monotonic() - idle_since < _MAX_IDLE_SECONDS:
                 return connection
             connection.close()
         return None
 
     async def _connect(self) -> Connection:
-        loop, tls = asyncio.get_running_loop(), self._url.scheme == "https"
+        """Opens a new connection, and turns any failure into Broken."""
         try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT):
-                if self._socket:
-                    return (await loop.create_unix_connection(Connection, self._socket))[1]
-                host, port = self._url.hostname or "", self._url.port or (443 if tls else 80)
-                return (await loop.create_connection(Connection, host, port, ssl=_tls_context() if tls else None))[1]
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                return await self._open()
         except ssl.SSLCertVerificationError as error:
             fix = "If a private authority signed it, name that authority's file in SSL_CERT_FILE"
             raise Broken(f"has a certificate that can't be trusted ({error.verify_message}). {fix}") from None
         except ssl.SSLError as error:
             raise Broken(f"doesn't speak TLS ({error.reason}). Try http://") from None
         except (OSError, UnicodeError) as error:
-            number = getattr(error, "errno", None) or 0
-            reason = os.strerror(number) if number > 0 else str(error) or "no answer"
-            private = sys.platform == "darwin" and number == errno.EHOSTUNREACH
-            raise Broken(f"can't be reached ({reason}){_LOCAL_NETWORK * private}") from None
+            # A timeout is an OSError too. A host name that can't be encoded raises UnicodeError.
+            raise _unreachable(error) from None
+
+    async def _open(self) -> Connection:
+        loop = asyncio.get_running_loop()
+        if self._socket:
+            _, connection = await loop.create_unix_connection(Connection, self._socket)
+            return connection
+        uses_tls = self._url.scheme == "https"
+        host = self._url.hostname or ""
+        port = self._url.port or (443 if uses_tls else 80)
+        _, connection = await loop.create_connection(Connection, host, port, ssl=_tls_context() if uses_tls else None)
+        return connection
 
 
-async def _exchange(connection: Connection, head: str, body: bytes) -> Connection:
+def _unreachable(error: OSError | UnicodeError) -> Broken:
+    """Returns the error for a failure to connect, with the system's own words for the cause."""
+    number = getattr(error, "errno", None) or 0
+    # The resolver's error numbers may be negative, and a timeout has neither a number nor a text.
+    reason = os.strerror(number) if number > 0 else str(error)
+    message = f"can't be reached ({reason or 'no answer'})"
+    if sys.platform == "darwin" and number == errno.EHOSTUNREACH:
+        # macOS reports a missing permission for the local network as an unreachable host.
+        message += ". If it is up, allow Python under System Settings, Privacy & Security, Local Network"
+    return Broken(message)
+
+
+async def _exchange_or_close(connection: Connection, head: str, body: bytes) -> Connection:
+    """Sends a request and waits for the reply's headers. A failure or a cancellation closes the connection."""
     try:
         await connection.exchange(head.encode(), body)
     except BaseException:

@@ -1,8 +1,9 @@
-"""An attached server's model list. Asking for it loads no model, so it is also the server's health probe."""
+"""Fetches an attached server's model list. That loads no model, so it also serves as the server's health probe."""
 
 import asyncio
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,37 +19,43 @@ _MAX_BYTES = 16 * 2**20
 
 
 class Listed(msgspec.Struct, frozen=True):
+    """One entry of a server's model list."""
+
     id: str
     owned_by: Any = None
-    formats: Any = None  # from another Hostler
+    formats: Any = None  # Only another Hostler sends this.
 
 
 class _ModelList(msgspec.Struct):
-    data: list[Listed] | None  # Ollama's empty list is null
+    data: list[Listed] | None  # Ollama sends null for an empty list.
 
 
 @dataclass(frozen=True)
 class Listing:
+    """What is known of a server: where its API is, the models that it last listed, and what is wrong with it."""
+
     base_url: str
     models: dict[str, Listed] = field(default_factory=dict)
-    problem: str | None = "has not answered yet"  # completes "the server ..."
+    problem: str | None = "has not answered yet"  # It completes "the server ...", and is None if all is well.
 
 
 async def fetch_listing(url: str, api_key: str | None, last: Listing, seconds: float = LIST_SECONDS) -> Listing:
-    """A server that is down keeps its last models, so that their names get a 503 and not a 404."""
-    bases = [url] if url.endswith("/v1") else [f"{url}/v1", url]
+    """Asks a server for its models. A failure is not raised, but returned as the listing's `problem`.
+
+    A server that is down keeps its last models, so that their names get a 503 and not a 404.
+    """
+    # The API is usually under /v1, which the configured URL may leave out.
+    base_urls = [url] if url.endswith("/v1") else [f"{url}/v1", url]
     try:
         async with asyncio.timeout(seconds):
-            for base in bases:
-                status, body = await _get_models(base, api_key)
+            for base_url in base_urls:
+                status, body = await _get_models(base_url, api_key)
                 if status != 404:
                     break
         if status == 200:
             models = msgspec.json.decode(body, type=_ModelList).data or []
-            return Listing(base, {model.id: model for model in models if model.id}, problem=None)
-        if status == 508:
-            return replace(last, problem="is this same Hostler. Remove it from `servers`, or correct its `url`")
-        problem = f"answers {status} for its model list. Check its `{'api_key' if status in (401, 403) else 'url'}`"
+            return Listing(base_url, {model.id: model for model in models if model.id}, problem=None)
+        problem = _problem_of(status)
     except Broken as broken:
         problem = str(broken)
     except TimeoutError:
@@ -58,6 +65,17 @@ async def fetch_listing(url: str, api_key: str | None, last: Listing, seconds: f
     return replace(last, problem=problem)
 
 
-async def _get_models(base: str, api_key: str | None) -> tuple[int, bytes]:
-    with closing(await Client(base, api_key=api_key).get(f"{urlsplit(base).path}/models")) as connection:
+def _problem_of(status: int) -> str:
+    """Says what an error status for the model list means, and which setting to check."""
+    if status == HTTPStatus.LOOP_DETECTED:
+        return "is this same Hostler. Remove it from `servers`, or correct its `url`"
+    setting = "api_key" if status in (401, 403) else "url"
+    return f"answers {status} for its model list. Check its `{setting}`"
+
+
+async def _get_models(base_url: str, api_key: str | None) -> tuple[int, bytes]:
+    """Returns the status and the body of GET /models under this URL."""
+    client = Client(base_url, api_key=api_key)
+    connection = await client.get(f"{urlsplit(base_url).path}/models")
+    with closing(connection):
         return connection.status, await connection.read_all(_MAX_BYTES)

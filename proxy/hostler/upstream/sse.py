@@ -1,4 +1,4 @@
-"""Server-sent events, however they are framed and wherever the bytes are cut."""
+"""Parses server-sent events, whichever line endings they use and wherever the network splits them."""
 
 import re
 from codecs import BOM_UTF8
@@ -8,57 +8,73 @@ from .connection import Broken
 MAX_EVENT_BYTES = 16 * 2**20
 _CR = ord("\r")
 
-_ONE_LINERS = re.compile(rb"data: (.*+(?:\n\ndata: .*+)*+)\n\n")  # how nearly all of a stream comes
+# Matches whole events that are each a single `data:` line, which is how nearly all of a stream arrives.
+_ONE_LINE_EVENTS = re.compile(rb"data: (.*+(?:\n\ndata: .*+)*+)\n\n")
 
 Event = tuple[bytes, bytes]
-"""Its name, which is usually empty, and its data."""
+"""An event's name, which is usually empty, and its data."""
 
 
 class EventParser:
+    """An incremental parser for one stream."""
+
     def __init__(self) -> None:
-        self._partial = bytearray()
-        self._after_cr = False
-        self._first_line = True
+        self._partial_line = bytearray()  # The start of a line whose end has not arrived.
+        self._after_cr = False  # The last byte was a CR, so an LF that comes next belongs to the same line ending.
+        self._at_first_line = True  # The first line may begin with a byte order mark.
+        self._between_events = True  # Nothing is left over from earlier data.
+        # These describe the event that is being read.
         self._name = b""
-        self._data: list[bytes] = []
+        self._data_lines: list[bytes] = []
         self._size = 0
-        self._between_events = True
 
     def feed(self, data: bytes) -> list[Event]:
-        if self._between_events and _CR not in data and (one_liners := _ONE_LINERS.fullmatch(data)):
-            self._first_line = False
-            return [(b"", each) for each in one_liners[1].split(b"\n\ndata: ")]
+        """Takes the stream's next bytes, and returns the events that they complete."""
+        # This is the fast path, which needs no loop over the lines.
+        if self._between_events and _CR not in data:
+            match = _ONE_LINE_EVENTS.fullmatch(data)
+            if match:
+                self._at_first_line = False
+                return [(b"", payload) for payload in match[1].split(b"\n\ndata: ")]
+
         events = []
-        for line in self._lines(data):
+        for line in self._complete_lines(data):
             if not line:
-                if self._data:
-                    events.append((self._name, b"\n".join(self._data)))
-                self._name, self._data, self._size = b"", [], 0
+                # A blank line ends an event.
+                if self._data_lines:
+                    events.append((self._name, b"\n".join(self._data_lines)))
+                self._name = b""
+                self._data_lines = []
+                self._size = 0
                 continue
             field, _, value = line.partition(b":")
             if field == b"data":
-                self._data.append(value.removeprefix(b" "))
+                self._data_lines.append(value.removeprefix(b" "))
                 self._size += len(line)
             elif field == b"event":
                 self._name = value.removeprefix(b" ")
-            elif field == b"error":  # older llama-servers' own invention
+            elif field == b"error":
+                # Older llama-servers report errors in this field, which is no part of the standard.
                 events.append((field, value))
-        if self._size + len(self._partial) > MAX_EVENT_BYTES:
+        if self._size + len(self._partial_line) > MAX_EVENT_BYTES:
             raise Broken(f"sent an event of over {MAX_EVENT_BYTES:,} bytes")
-        self._between_events = not (self._partial or self._data or self._name or self._after_cr)
+        self._between_events = not (self._partial_line or self._data_lines or self._name or self._after_cr)
         return events
 
-    def _lines(self, data: bytes) -> list[bytes]:
-        """The lines that this data completes. A line ends with LF, CR or both."""
+    def _complete_lines(self, data: bytes) -> list[bytes]:
+        """Returns the lines that this data completes, and keeps the rest. A line ends with LF, CR or both."""
         if self._after_cr:
             data = data.removeprefix(b"\n")
         self._after_cr = data.endswith(b"\r")
         lines = data.splitlines()
-        rest = lines.pop() if lines and data[-1] not in b"\r\n" else b""
-        if lines and self._partial:
-            lines[0] = bytes(self._partial) + lines[0]
-            self._partial.clear()
-        if lines and self._first_line:
-            lines[0], self._first_line = lines[0].removeprefix(BOM_UTF8), False
-        self._partial += rest
+        unfinished = b""
+        if lines and data[-1] not in b"\r\n":
+            unfinished = lines.pop()
+        if lines and self._partial_line:
+            lines[0] = bytes(self._partial_line) + lines[0]
+            self._partial_line.clear()
+        if lines and self._at_first_line:
+            lines[0] = lines[0].removeprefix(BOM_UTF8)
+            self._at_first_line = False
+        self._partial_line += unfinished
         return lines
