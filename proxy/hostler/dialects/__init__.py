@@ -1,4 +1,4 @@
-"""Pure translators between a client's API and the relay's OpenAI terms."""
+"""The client APIs. Each is a dialect, which translates to and from the OpenAI terms of the relay, and does no I/O."""
 
 from collections.abc import Mapping
 
@@ -9,14 +9,20 @@ DIALECTS = (openai.DIALECT, responses.DIALECT, anthropic.DIALECT, ollama.DIALECT
 DEFAULT = openai.DIALECT
 
 ROUTES = {path: route for dialect in DIALECTS for path, route in dialect.routes.items()}
-_OWNERS = {path: dialect for dialect in DIALECTS for path in dialect.routes}
+_DIALECT_OF_ROUTE = {path: dialect for dialect in DIALECTS for path in dialect.routes}
 
 
 def dialect_of(path: str, headers: Mapping[bytes, bytes]) -> Dialect:
-    if path in _OWNERS:
-        return _OWNERS[path]
-    by_path = [each for each in DIALECTS if path.startswith(each.prefixes)]
-    return next(iter(by_path or [each for each in DIALECTS if each.header in headers]), DEFAULT)
+    """Returns the dialect that a request speaks, going by its route, then its path's prefix, and then its headers."""
+    if path in _DIALECT_OF_ROUTE:
+        return _DIALECT_OF_ROUTE[path]
+    for dialect in DIALECTS:
+        if path.startswith(dialect.prefixes):
+            return dialect
+    for dialect in DIALECTS:
+        if dialect.header in headers:
+            return dialect
+    return DEFAULT
 
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""OpenAI's chat, completions and embeddings, and rerank as llama-server and Jina shape it."""
+"""The OpenAI dialect: chat, completions and embeddings, and also rerank in the shape of llama-server and Jina."""
 
 from ..dialect import Dialect, Route, View
 from .listing import all_models, one_model

@@ -1,4 +1,4 @@
-"""Words a worker's chunks as an OpenAI reply, under the name that the client asked for."""
+"""Writes a worker's chunks as an OpenAI reply, under the model name that the client asked for."""
 
 import time
 import uuid
@@ -16,6 +16,7 @@ _MAX_HELD = 1000  # A stream begins after this many chunks even if none has outp
 
 
 def error_body(error: HostlerError) -> bytes:
+    """Returns an error in OpenAI's shape."""
     kind = "invalid_request_error" if error.culprit is Culprit.CLIENT else "server_error"
     return encode({"error": {"message": error.text, "type": kind, "param": error.param, "code": error.code}})
 
@@ -27,6 +28,7 @@ class StreamWriter(StreamingWriter):
         self._model = model
         self._with_usage = with_usage
         self._held: list[Chunk] = []  # The chunks that came before the first output.
+        # The final usage event takes its other members, such as the id, from these two chunks.
         self._last_with_choices: Members = {}
         self._last_with_usage: Members = {}
 
@@ -50,13 +52,16 @@ class StreamWriter(StreamingWriter):
         return events + b"data: [DONE]\n\n"
 
     def _held_events(self) -> bytes:
+        """Returns the events of the held chunks, and forgets those."""
         held = self._held
         self._held = []
         return self._events(held)
 
     def _events(self, chunks: list[Chunk]) -> bytes:
+        """Returns the chunks as server-sent events, with the model renamed."""
         events = []
         for chunk in chunks:
+            # A chunk without choices is left out if it is empty, or if it carries the usage, which `finish` sends.
             is_sent = chunk.choices or (bool(chunk.members) and not chunk.usage)
             chunk.members["model"] = self._model
             if chunk.usage:
@@ -71,18 +76,20 @@ class StreamWriter(StreamingWriter):
         return b": keepalive\n\n"
 
     def fail(self, error: HostlerError) -> bytes:
-        """No [DONE] follows it, so that even a client that ignores it sees no normal end."""
+        """Returns an error event. No [DONE] follows, so even a client that ignores the event sees no normal end."""
         return b"data: %b\n\n" % error_body(error)
 
 
 class WholeWriter(Writer):
     """Adds the chunks up to the reply that the worker would have given without streaming."""
 
-    def __init__(self, model: str, chat: bool) -> None:
-        self._model, self._chat = model, chat
-        self._members: Members = {}
-        self._choices: dict[int, dict[str, Any]] = {}
-        self._texts: list[str] = []  # plain pieces, which are merged as one
+    def __init__(self, model: str, is_chat: bool) -> None:
+        self._model = model
+        self._is_chat = is_chat
+        self._members: Members = {}  # The last value of each top-level member.
+        self._choices: dict[int, dict[str, Any]] = {}  # The choices so far, by index.
+        # The texts of a run of text-only chunks. Merging them at once is much cheaper than merging each.
+        self._texts: list[str] = []
 
     def feed(self, chunks: list[Chunk]) -> bytes:
         for chunk in chunks:
@@ -92,39 +99,49 @@ class WholeWriter(Writer):
                 continue
             self._merge_texts()
             for choice in choices_of(chunk):
-                merge_choice(self._choices.setdefault(choice.get("index") or 0, {}), choice)
+                index = choice.get("index") or 0
+                merge_choice(self._choices.setdefault(index, {}), choice)
         return b""
 
     def finish(self, usage: Usage) -> bytes:
         self._merge_texts()
         reply = {
             **self._members,
-            "object": "chat.completion" if self._chat else "text_completion",
+            "object": "chat.completion" if self._is_chat else "text_completion",
             "model": self._model,
-            "choices": [self._whole(index, choice) for index, choice in sorted(self._choices.items())],
+            "choices": [self._whole_choice(index, choice) for index, choice in sorted(self._choices.items())],
         }
         if "id" not in reply or "created" not in reply:
             reply = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), **reply}
-        return encode({**reply, "usage": usage} if usage else reply)
+        if usage:
+            reply["usage"] = usage
+        return encode(reply)
 
     def _merge_texts(self) -> None:
+        """Adds the waiting texts to the first choice."""
         if self._texts:
             merge_choice(self._choices.setdefault(0, {}), {"delta": {"content": "".join(self._texts)}})
             self._texts.clear()
 
-    def _whole(self, index: int, choice: dict[str, Any]) -> dict[str, Any]:
+    def _whole_choice(self, index: int, choice: dict[str, Any]) -> dict[str, Any]:
+        """Returns a merged choice in the shape that it has without streaming."""
         message = {"role": "assistant", "content": "", **choice.pop("delta", {})}
-        if choice.get("finish_reason") in CUT_SHORT and drop_half_call(message.get("tool_calls", [])) == []:
-            message.pop("tool_calls", None)
-        if calls := message.get("tool_calls"):
+        if choice.get("finish_reason") in CUT_SHORT:
+            whole_calls = drop_half_call(message.get("tool_calls", []))
+            if not whole_calls:
+                message.pop("tool_calls", None)
+        if message.get("tool_calls"):
+            # Beside tool calls, OpenAI sends null for an empty content. Only a stream numbers its calls.
             message["content"] = message["content"] or None
-            for call in calls:
+            for call in message["tool_calls"]:
                 call.pop("index", None)
-        return {"logprobs": None, **({"message": message} if self._chat else {"text": ""}), **choice, "index": index}
+        if self._is_chat:
+            return {"logprobs": None, "message": message, **choice, "index": index}
+        return {"logprobs": None, "text": "", **choice, "index": index}
 
 
 class DocumentWriter(Writer):
-    """For embeddings and rerank, whose reply is one chunk."""
+    """Writes an embeddings or rerank reply, which comes as one chunk."""
 
     def __init__(self, model: str) -> None:
         self._model = model
@@ -135,4 +152,6 @@ class DocumentWriter(Writer):
         return b""
 
     def finish(self, usage: Usage) -> bytes:
-        return encode({**self._members, "usage": usage} if usage else self._members)
+        if usage:
+            return encode({**self._members, "usage": usage})
+        return encode(self._members)
