@@ -1,4 +1,4 @@
-"""The one error type that reaches clients. Each dialect words it."""
+"""The one error type that reaches clients. Each dialect writes it in its own shape."""
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
@@ -15,28 +15,30 @@ class Culprit(StrEnum):
 class Retry(Enum):
     """How a further try could succeed."""
 
-    ELSEWHERE = auto()
-    OTHER_VARIANT = auto()
-    LARGER = auto()  # on a variant with more context
-    ALONE = auto()  # with a worker to itself
-    AFRESH = auto()  # the catalog changed under it, which costs it no try
+    ELSEWHERE = auto()  # On another worker.
+    OTHER_VARIANT = auto()  # On a variant that runs differently.
+    LARGER = auto()  # On a variant with more context.
+    ALONE = auto()  # With a worker to itself.
+    AFRESH = auto()  # With the new catalog, which changed while the request waited. This does not count as a try.
 
 
 @dataclass(eq=False)
 class HostlerError(Exception):
-    status: int
+    """A failure, with all that is needed to tell the client and to decide on a retry."""
+
+    status: int  # The HTTP status for the client.
     code: str
     message: str
     culprit: Culprit = Culprit.CLIENT
-    retry: Retry | None = None
-    param: str | None = None
-    retry_after: int | None = None
-    worker_status: int | None = None  # what a worker answered, if one got as far as answering
-    sizes: tuple[int, int] | None = None  # of a prompt that is too long, and of the context
+    retry: Retry | None = None  # It is None if no further try could succeed.
+    param: str | None = None  # The request's field that is at fault.
+    retry_after: int | None = None  # The seconds for the Retry-After header.
+    worker_status: int | None = None  # The worker's HTTP status, if it got as far as answering.
+    sizes: tuple[int, int] | None = None  # For a prompt that is too long: its tokens, and the context's.
 
     @property
     def text(self) -> str:
-        """A path in the message may hold bytes that are no text."""
+        """The message, made safe to encode as UTF-8. A file's path in it may hold bytes that are not valid text."""
         return self.message.encode(errors="replace").decode()
 
     def __str__(self) -> str:
@@ -44,12 +46,15 @@ class HostlerError(Exception):
 
 
 def bad_request(message: str, param: str | None = None) -> HostlerError:
+    """Returns a 400, for a request that the client must change."""
     return HostlerError(400, "invalid_request", message, param=param)
 
 
 def unavailable(code: str, message: str, retry_after: int = 1) -> HostlerError:
+    """Returns a 503, for a request that may succeed if the client sends it again later."""
     return HostlerError(503, code, message, Culprit.NOBODY, retry_after=retry_after)
 
 
 def worker_failed(message: str) -> HostlerError:
+    """Returns a 502, for a worker's failure. The request may be tried on another worker."""
     return HostlerError(502, "worker_failed", message, Culprit.WORKER, Retry.ELSEWHERE)

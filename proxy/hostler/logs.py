@@ -1,4 +1,7 @@
-"""The log. Names and workers' output can't steer a terminal or forge a line in it."""
+"""Hostler's log, which goes to stderr and to a journal in memory.
+
+Control characters are escaped, so that a name or a worker's output can't steer a terminal or forge a line.
+"""
 
 import logging
 import sys
@@ -8,60 +11,87 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
+_MAX_OWN_LINES = 500
+_MAX_WORKER_LINES = 1000
+
 
 def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    """Returns the text with each unprintable character replaced by its Python escape."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char).strip("'") for char in text)
 
 
 class Line(NamedTuple):
+    """One entry of the journal."""
+
     number: int
     time: float
-    model: str  # empty for a line that is about none
-    source: str  # a worker, or a level of Hostler's own
+    model: str  # It is empty for a line that is not about a model.
+    source: str  # A worker's id, or the log level of one of Hostler's own lines.
     text: str
 
 
+# The fields of a Line. The journal stores plain tuples, which are cheaper to make, because every request adds one.
+_StoredLine = tuple[int, float, str, str, str]
+
+
 class Journal:
-    """The latest lines of Hostler and of its workers, for `hostler logs` and the page. Workers' stay in memory."""
+    """The latest lines of Hostler and of its workers, for `hostler logs` and the live page.
+
+    The workers' lines are kept only here, and are not written to stderr.
+    """
 
     def __init__(self) -> None:
-        self.last = time.time_ns() // 1000  # so that numbers go on rising after a restart
-        # Apart, so that a flood of requests doesn't push out why a worker crashed.
-        self._own: deque[tuple[int, float, str, str, str]] = deque(maxlen=500)
-        self._workers: deque[tuple[int, float, str, str, str]] = deque(maxlen=1000)
+        # The number of the latest line. It starts at the time in microseconds, so that it still rises after a restart.
+        self.last = time.time_ns() // 1000
+        # The two kinds are kept apart, so that a flood of requests doesn't push out why a worker crashed.
+        self._own_lines: deque[_StoredLine] = deque(maxlen=_MAX_OWN_LINES)
+        self._worker_lines: deque[_StoredLine] = deque(maxlen=_MAX_WORKER_LINES)
 
     def add(self, model: str, source: str, text: str, from_worker: bool = False) -> None:
         self.last += 1
-        (self._workers if from_worker else self._own).append((self.last, time.time(), model, source, text))
+        lines = self._worker_lines if from_worker else self._own_lines
+        lines.append((self.last, time.time(), model, source, text))
 
     def since(self, number: int, model: str) -> list[Line]:
-        lines = map(Line._make, sorted((*self._own, *self._workers)))
-        return [line for line in lines if line.number > number and model in ("", line.model)]
+        """Returns the lines after this number, oldest first. If a model is named, only its lines are returned."""
+        lines = [Line(*fields) for fields in sorted((*self._own_lines, *self._worker_lines))]
+        if model:
+            lines = [line for line in lines if line.model == model]
+        return [line for line in lines if line.number > number]
 
 
 journal = Journal()
 
 
 def write_line(level: str, line: str, model: str = "") -> None:
-    """Requests are logged straight through this, because `logging` would add a fifth to the cost of each."""
+    """Writes a line to the journal and to stderr. The caller must have made it printable.
+
+    Requests are logged straight through this, because `logging` would add a fifth to the cost of each.
+    """
     journal.add(model, level, line)
-    with suppress(OSError):  # a full disk must not fail a request
+    # A full disk must not fail a request.
+    with suppress(OSError):
         sys.stderr.write(f"{_timestamp(int(time.time()))} {level} {line}\n")
 
 
 @lru_cache(maxsize=1)
 def _timestamp(second: int) -> str:
+    """Formats a time for the log. The cache lets all the lines of one second share the work."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
 
 
 class _Handler(logging.Handler):
+    """Passes the records of the `logging` module to `write_line`."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        """Only an entry's first line starts at the margin."""
-        write_line(
-            record.levelname, "\n  ".join(map(printable, self.format(record).split("\n"))), getattr(record, "model", "")
-        )
+        lines = [printable(line) for line in self.format(record).split("\n")]
+        # The lines after the first are indented, so that none of them can pass for an entry of its own.
+        write_line(record.levelname, "\n  ".join(lines), getattr(record, "model", ""))
 
 
 def set_up_logging() -> None:
+    """Sends Hostler's records from INFO up, and its libraries' from WARNING up, to this log."""
     logging.basicConfig(handlers=[_Handler()], format="%(message)s")
     logging.getLogger("hostler").setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""How fast each variant is: from `hostler bench`'s stored results, and then from live requests."""
+"""How fast each variant is. The figures start from `hostler bench`'s stored results, and follow live requests."""
 
 import os
 from dataclasses import dataclass
@@ -9,49 +9,72 @@ import msgspec
 
 FORMAT_VERSION = 1
 
-_TYPICAL = 500, 250  # tokens that a request reads beyond its cache, and writes
-_WEIGHT = 0.2  # of a new measurement
+# Variants are compared on a typical request, which prefills this many uncached tokens and generates this many.
+_TYPICAL_PREFILL_TOKENS = 500
+_TYPICAL_DECODE_TOKENS = 250
+_NEW_WEIGHT = 0.2  # The weight of a new measurement in the moving average.
 
 
 @dataclass(slots=True)
 class Speed:
-    """Seconds a token, for a request that has its worker to itself; 0 where unknown."""
+    """A variant's seconds per token, for a request that has its worker to itself. A figure is 0 if it is unknown."""
 
     prefill: float = 0
     decode: float = 0
 
     def note(self, prefill: float, decode: float) -> None:
-        self.prefill, self.decode = _blend(self.prefill, prefill), _blend(self.decode, decode)
+        """Adds a measurement to the averages. A figure of 0 was not measured, and changes nothing."""
+        self.prefill = _moving_average(self.prefill, prefill)
+        self.decode = _moving_average(self.decode, decode)
 
     def seconds(self, with_prefill: bool) -> float:
-        return self.prefill * _TYPICAL[0] * with_prefill + self.decode * _TYPICAL[1]
+        """Returns how long a typical request takes, with or without its prefill."""
+        seconds = self.decode * _TYPICAL_DECODE_TOKENS
+        if with_prefill:
+            seconds += self.prefill * _TYPICAL_PREFILL_TOKENS
+        return seconds
 
 
-def _blend(old: float, new: float) -> float:
-    return old + (new - old) * _WEIGHT if old and new else old or new
+def _moving_average(old: float, new: float) -> float:
+    if not old:
+        return new
+    if not new:
+        return old
+    return old + (new - old) * _NEW_WEIGHT
 
 
 class _Level(msgspec.Struct):
+    """A bench's figures at one level of concurrency."""
+
     concurrency: int
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
 
 
 class _Result(msgspec.Struct):
+    """The part of one variant's bench result that is read here."""
+
     levels: list[_Level]
 
 
 class _File(msgspec.Struct):
+    """The contents of bench.json."""
+
     version: int
     results: dict[str, dict[str, Any]]
 
 
 def results_file() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "hostler" / "bench.json"
+    """Returns the path at which `hostler bench` stores its results."""
+    state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+    return state_home / "hostler" / "bench.json"
 
 
 def read_results() -> dict[str, dict[str, Any]]:
-    """By their variants' keys. Raises ValueError or OSError for a file that is there but can't be used."""
+    """Returns the stored bench results, by their variants' keys.
+
+    It raises ValueError or OSError for a file that is there but can't be used.
+    """
     try:
         stored = msgspec.json.decode(results_file().read_bytes(), type=_File)
     except FileNotFoundError:
@@ -64,17 +87,30 @@ def read_results() -> dict[str, dict[str, Any]]:
 
 
 def add_results(results: dict[str, dict[str, Any]]) -> None:
-    file, merged = results_file(), _File(FORMAT_VERSION, read_results() | results)
+    """Stores bench results, in the place of any earlier ones for the same variants."""
+    file = results_file()
+    merged = _File(FORMAT_VERSION, read_results() | results)
     file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_suffix(f".{os.getpid()}")
-    partial.write_bytes(msgspec.json.format(msgspec.json.encode(merged)))
-    partial.replace(file)
+    # The file is replaced in one step, so that no reader sees half of it.
+    temporary = file.with_suffix(f".{os.getpid()}")
+    temporary.write_bytes(msgspec.json.format(msgspec.json.encode(merged)))
+    temporary.replace(file)
 
 
 def stored_speeds() -> dict[str, Speed]:
+    """Returns the speed that each benched variant had with one request at a time, by its key."""
     speeds = {}
     for key, result in read_results().items():
-        for level in (each for each in msgspec.convert(result, _Result).levels if each.concurrency == 1):
-            rates = (level.prefill_tokens_per_second, level.decode_tokens_per_second)
-            speeds[key] = Speed(*(1 / rate if rate and rate > 0 else 0 for rate in rates))
+        for level in msgspec.convert(result, _Result).levels:
+            if level.concurrency == 1:
+                speeds[key] = Speed(
+                    prefill=_seconds_per_token(level.prefill_tokens_per_second),
+                    decode=_seconds_per_token(level.decode_tokens_per_second),
+                )
     return speeds
+
+
+def _seconds_per_token(tokens_per_second: float | None) -> float:
+    if tokens_per_second and tokens_per_second > 0:
+        return 1 / tokens_per_second
+    return 0

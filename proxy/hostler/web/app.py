@@ -1,4 +1,7 @@
-"""The ASGI application. Relayed routes skip the framework, whose cost would be paid on every token."""
+"""The ASGI application, which checks each request and passes it to its route.
+
+Routes that go to a worker bypass Starlette, whose cost would be paid on every token.
+"""
 
 import re
 import secrets
@@ -15,56 +18,82 @@ from .endpoint import Endpoint, check_size
 from .guards import Guards, preflight_headers, read_via, with_cors
 from .responder import Responder, send_whole
 
-_PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")
+_PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")  # A client's request id is used only if it is safe in a header or a log.
+_MAX_QUOTED_PATH = 200  # An error quotes at most this many characters of a path.
 
 
 class App:
+    """Runs the guards on a request, and then gives it to the endpoint, if it needs a worker, or to an admin route."""
+
     def __init__(self, guards: Guards, endpoint: Endpoint, admin: Admin) -> None:
-        self.guards, self._endpoint, self._admin = guards, endpoint, admin
-        self._ids = map(f"req_{secrets.token_hex(4)}{{:08x}}".format, count())
+        self.guards = guards
+        self._endpoint = endpoint
+        self._admin = admin
+        # A request id is a random prefix, which differs between runs, and a counter.
+        prefix = f"req_{secrets.token_hex(4)}"
+        self._request_ids = (f"{prefix}{number:08x}" for number in count())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, path, method = dict(scope["headers"]), scope["path"], scope["method"]
-        given = headers.get(b"x-request-id")
-        request_id = given.decode() if given and _PLAIN_ID.fullmatch(given) else next(self._ids)
-        dialect, route = dialect_of(path, headers), ROUTES.get(path)
+        headers = dict(scope["headers"])
+        path = scope["path"]
+        method = scope["method"]
+        given_id = headers.get(b"x-request-id")
+        request_id = given_id.decode() if given_id and _PLAIN_ID.fullmatch(given_id) else next(self._request_ids)
+        dialect = dialect_of(path, headers)
+        route = ROUTES.get(path)
         try:
             self.guards.check_source(headers)
             if b"origin" in headers:
                 send = with_cors(send, headers[b"origin"])
-                if method == "OPTIONS":  # a browser sends no key with it
-                    return await send_whole(send, 200, preflight_headers(headers), b"")
+                if method == "OPTIONS":
+                    # A browser sends no key with a preflight, so this is answered before the key is checked.
+                    await send_whole(send, 200, preflight_headers(headers), b"")
+                    return
             via = read_via(headers[b"via"]) if b"via" in headers else ""
             self.guards.check_key(path, headers)
             check_size(int(headers.get(b"content-length", 0)))
             if route is None:
-                return await self._answer(dialect, scope, receive, send)
-            if headers.get(b"upgrade", b"").lower() == b"websocket":  # Codex falls back to HTTP on this status
+                await self._serve_admin(dialect, scope, receive, send)
+                return
+            if headers.get(b"upgrade", b"").lower() == b"websocket":
+                # This status makes Codex fall back to HTTP.
                 raise HostlerError(426, "no_websocket", "Hostler has no WebSocket API. Send a POST.")
             if method != "POST":
                 raise _wrong_method(path, "POST")
             if headers.get(b"content-encoding", b"identity").lower() != b"identity":
                 raise HostlerError(415, "unsupported_encoding", "Hostler takes no compressed bodies. Send plain JSON.")
             caller = Caller(request_id, via, saves_cache=headers.get(b"x-hostler-cache") != b"no-save")
-            return await self._endpoint.serve(route, caller, Responder(send, dialect, request_id), receive)
+            await self._endpoint.serve(route, caller, Responder(send, dialect, request_id), receive)
         except HostlerError as error:
-            return await Responder(send, dialect, request_id).fail(error)
+            await Responder(send, dialect, request_id).fail(error)
 
-    async def _answer(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve_admin(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serves a route that needs no worker, such as a model list or the live page. A trailing slash is ignored."""
         path = scope["path"]
         scope["path"] = path.rstrip("/") or "/"
         for route in self._admin.routes[dialect]:
-            match, child = route.matches(scope)
+            match, route_scope = route.matches(scope)
             if match is Match.FULL:
-                return await route.handle({**scope, **child}, receive, send)
+                await route.handle({**scope, **route_scope}, receive, send)
+                return
             if match is Match.PARTIAL:
+                # The path matches and the method doesn't. Of GET and HEAD, `min` names GET.
                 raise _wrong_method(path, min(route.methods or ()))
-        if dialect.not_found:
-            raise HostlerError(404, "route_not_found", dialect.not_found.format(repr(path[:200])))
-        near = [known for known in (*ROUTES, "/v1/models") if path.rstrip("/").endswith(known.removeprefix("/v1"))]
-        fix = f"Did you mean {near[0]}?" if near else f"The API has {', '.join(ROUTES)} and /v1/models."
-        raise HostlerError(404, "route_not_found", f"There is no route {path[:200]!r}. {fix}")
+        raise _not_found(path, dialect)
+
+
+def _not_found(path: str, dialect: Dialect) -> HostlerError:
+    """Returns the error for an unknown path. It suggests a route if the path has only the wrong prefix for it."""
+    quoted_path = repr(path[:_MAX_QUOTED_PATH])
+    if dialect.not_found:
+        return HostlerError(404, "route_not_found", dialect.not_found.format(quoted_path))
+    fix = f"The API has {', '.join(ROUTES)} and /v1/models."
+    for known in (*ROUTES, "/v1/models"):
+        if path.rstrip("/").endswith(known.removeprefix("/v1")):
+            fix = f"Did you mean {known}?"
+            break
+    return HostlerError(404, "route_not_found", f"There is no route {quoted_path}. {fix}")
 
 
 def _wrong_method(path: str, method: str) -> HostlerError:
-    return HostlerError(405, "method_not_allowed", f"{path[:200]} takes {method} requests.")
+    return HostlerError(405, "method_not_allowed", f"{path[:_MAX_QUOTED_PATH]} takes {method} requests.")
