@@ -8,6 +8,7 @@ from hostler.budget import Budget
 from hostler.config import Percent, load_settings
 from hostler.errors import HostlerError
 from hostler.inventory.assembly import Assembly
+from hostler.variants import Variant
 from hostler_backends.engines import ENGINES
 from hostler_backends.engines.mlx_lm import MlxLm
 from hostler_backends.machine import Gpu, Machine, apple_machine, other_machine
@@ -97,9 +98,9 @@ def test_a_chat_model_leaves_room_for_the_embedding_model_whenever_both_can_fit(
 
 def test_mlx_gives_up_slots_for_context_unless_they_were_asked_for(fit):
     chosen, asked, pooled = fit(21, "a: mlx, b: {source: mlx, parallel: 4}, c: chat")
-    assert (chosen.parallel, asked.parallel, pooled.parallel) == (1, 4, 4)
+    assert (chosen.concurrency, asked.concurrency, pooled.concurrency) == (1, 4, 4)
     assert chosen.context >= 32_768 > 2 * asked.context
-    assert fit(100, "a: mlx")[0].parallel == 4
+    assert fit(100, "a: mlx")[0].concurrency == 4
 
 
 def test_a_tight_budget_is_not_spent_on_a_model_that_cannot_fit_anyway(fit):
@@ -130,11 +131,11 @@ def test_mapped_weights_count_once_unless_each_worker_copies_them(fit):
 def test_a_model_that_can_never_fit_is_refused_with_the_numbers_and_a_context_that_would(fit):
     fit(12, "a: {source: chat, context: 65536}")
     with pytest.raises(HostlerError, match=r"needs 16\.\d GiB at a context of 65,536, .* is 12\.0 GiB") as caught:
-        fit.catalog.choose("a").able_to(frozenset())
+        fit.catalog.select("a").able_to(frozenset())
     assert (caught.value.status, caught.value.code) == (400, "model_too_large")
     plain, quantised = map(int, re.findall(r"`context: (\d+)`", str(caught.value)))
     for settings in (f"context: {plain}", f"context: {quantised}, kv_bits: 8"):
-        assert not fit(12, f"a: {{source: chat, {settings}}}")[0].too_large
+        assert isinstance(fit(12, f"a: {{source: chat, {settings}}}")[0], Variant)
     assert fit(12, f"a: {{source: chat, context: {plain + 512}}}")[0].too_large
 
 

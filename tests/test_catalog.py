@@ -73,8 +73,8 @@ def catalog(tmp_path, monkeypatch):
     ],
 )
 def test_a_name_means(catalog, name, model, formats):
-    choice = catalog.choose(name)
-    assert (choice.model.name, [variant.format for variant in choice.variants]) == (model, formats)
+    selection = catalog.select(name)
+    assert (selection.model.name, [variant.format for variant in selection.variants]) == (model, formats)
 
 
 @pytest.mark.parametrize(
@@ -91,18 +91,18 @@ def test_a_name_means(catalog, name, model, formats):
 )
 def test_a_name_is_not_found(catalog, name, message):
     with pytest.raises(HostlerError, match=message) as caught:
-        catalog.choose(name)
+        catalog.select(name)
     assert (caught.value.status, caught.value.code) == (404, "model_not_found")
 
 
 def test_prefer_then_the_listed_order_and_servers_with_one_name_share_a_rank(catalog):
-    ranks = [(variant.origin.rpartition("/")[2], variant.rank) for variant in catalog.choose("mixed").variants]
+    ranks = [(variant.origin.rpartition("/")[2], variant.rank) for variant in catalog.select("mixed").variants]
     assert ranks == [("q.gguf", 0), ("e.gguf", 1), ("mixed on a", 2), ("mixed on b", 2), ("sh", 3)]
 
 
 def test_only_variants_that_can_serve_the_request_are_candidates(catalog):
     def engines(name, *needs):
-        return [variant.adapter.name for variant in catalog.choose(name).able_to(frozenset(needs))]
+        return [variant.adapter.name for variant in catalog.select(name).able_to(frozenset(needs))]
 
     assert engines("qwen", Ability.GENERATE, Ability.XTC) == ["mlx-lm"]
     assert engines("qwen", Ability.GENERATE, Ability.JSON) == ["llama-cpp-python", "mlx-lm"]
@@ -126,7 +126,7 @@ def test_the_engine_is_the_first_that_is_installed_and_a_missing_one_gives_its_l
 def test_a_request_on_an_attached_server_keeps_the_machine_awake(catalog):
     async def busy_before_and_during():
         fleet = Fleet(Metrics(), Settings(), 0)
-        attached = [variant for variant in catalog.variants if variant.server]
+        attached = [variant for variant in catalog.variants if variant.settings.server]
         fleet.sync(attached)
         before = fleet.busy
         async with fleet.lease(Ticket(0, attached)):

@@ -1,4 +1,15 @@
-"""The one memory budget, and the contexts that fit in it."""
+"""The one memory budget, and the contexts that fit in it.
+
+An engine's variant without a `context` setting gets the largest context that leaves room for what may run beside it:
+
+1. One with a `memory` of its own gets the context that fits in that.
+2. Embedding and rerank models, called helpers here, get a context that keeps them small.
+3. The chat models that stay loaded (pinned or preloaded) get one context, at which all of them fit together.
+4. Any other chat model is fitted by itself, in what the pinned models leave.
+
+A chat model leaves room for the largest helper that there is, or for a small model that may come, as long as that
+leaves it a useful context.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -11,24 +22,31 @@ from hostler_backends.models.info import Task
 from hostler_backends.models.memory import size_words
 
 from .config import Percent
-from .variants import Variant
+from .variants import AnyVariant, Unservable, Variant
 
+# These are contexts, in tokens.
 _STEP = 512
-_MOST = {Task.CHAT: 65_536, Task.EMBED: 8192, Task.RERANK: 8192}
-_USABLE = 2048  # a chat model gives up context down to this for an embedding model that is there
-_USEFUL = 4096  # and down to this for a small model that may come
-_ROOMY = 32_768
-_SMALL_MODEL = 2 * 2**30
+_LARGEST = {Task.CHAT: 65_536, Task.EMBED: 8192, Task.RERANK: 8192}
+_USABLE = 2048  # A chat model gives up context down to this for a helper that there is.
+_USEFUL = 4096  # It gives up context down to this for a small model that may come.
+_ENOUGH_FOR_AN_AGENT = 32_768
+
+_SMALL_MODEL_BYTES = 2 * 2**30
+# The usual quantisations: their bits for each weight, their name in GGUF, and their bits in MLX.
+_BUILDS = ((8.5, "Q8_0", 8), (6.6, "Q6_K", 6), (4.9, "Q4_K_M", 4), (3.9, "Q3_K_M", 3), (3.0, "Q2_K", 2))
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The memory that all workers together may use."""
+
     bytes: int
-    basis: str
+    basis: str  # What set it, in words.
     machine: Machine
 
     @classmethod
     def of(cls, setting: int | Percent | None, machine: Machine | None = None) -> "Budget":
+        """Returns the budget for the top-level `memory` setting."""
         machine = machine or this_machine()
         if setting is None:
             return cls(machine.auto_bytes, machine.basis, machine)
@@ -38,116 +56,143 @@ class Budget:
     def __str__(self) -> str:
         return f"{size_words(self.bytes)} ({self.basis})"
 
-    def fit(self, variants: Sequence[Variant]) -> dict[Variant, Variant]:
-        """Each variant with its context chosen, or with the reason that it can never run.
+    def fit(self, variants: Sequence[AnyVariant]) -> dict[AnyVariant, AnyVariant]:
+        """Maps each variant to itself with its context chosen, or to the reason that it can never run."""
+        fitted: dict[AnyVariant, AnyVariant] = {variant: variant for variant in variants}
+        servable = [variant for variant in variants if isinstance(variant, Variant)]
+        for variant, sized in self._choose_contexts(servable).items():
+            fitted[variant] = self._too_large(sized) if sized.footprint.of(1) > self.bytes else sized
+        return fitted
 
-        Embedding and rerank models go first, so that chat models can leave room for one. Then come those that are to
-        stay loaded, which share what there is. Any other chat model gets what the pinned ones leave.
-        """
+    @property
+    def _small_model_bytes(self) -> int:
+        return min(_SMALL_MODEL_BYTES, self.bytes // 8)
+
+    def _choose_contexts(self, variants: list[Variant]) -> dict[Variant, Variant]:
         sized = {variant: variant for variant in variants}
-        open_ = [
-            variant for variant in variants if _engine(variant) and not (variant.settings.context or variant.settled)
-        ]
-        for variant in [each for each in open_ if each.settings.memory is not None]:
-            # Its `memory` is the room that its context has to fit in.
-            sized[variant] = variant.with_context(max(_largest(_single(variant), variant.footprint.each), _USEFUL))
-            open_.remove(variant)
-        small = min(_SMALL_MODEL, self.bytes // 8)
-        for variant in filter(_helps, open_):
-            context = max(_largest([variant], small), min(_largest([variant], self.bytes), _USABLE))
-            sized[variant] = variant.with_context(context or _STEP)
-        helpers = sorted({v.footprint.of(1) for v in sized.values() if _helps(v) and not v.settings.pinned})
+        chats = []
+        for variant in filter(_needs_a_context, variants):
+            if variant.settings.memory is not None:
+                context = _largest_context([_one_worker(variant)], variant.footprint.each)
+                sized[variant] = variant.with_context(max(context, _USEFUL))
+            elif _is_helper(variant):
+                sized[variant] = variant.with_context(self._helper_context(variant))
+            else:
+                chats.append(variant)
+        helper_sizes = [v.footprint.of(1) for v in sized.values() if _is_helper(v) and not v.settings.pinned]
 
-        chats = [variant for variant in open_ if not _helps(variant)]
-        staying = list(filter(_stays, variants))
-        for group in filter(None, [[v for v in chats if _stays(v)], *([v] for v in chats if not _stays(v))]):
-            beside = (sized[v] for v in staying if v not in group and (v.settings.pinned or any(map(_stays, group))))
-            context, fitted = self._context_and_slots(group, self.bytes - _total(beside), helpers, small)
-            sized.update(zip(group, (each.with_context(context or self._alone(each)) for each in fitted), strict=True))
-        return {key: self._refused(v) if v.footprint.of(1) > self.bytes else v for key, v in sized.items()}
+        staying = [variant for variant in variants if _stays_loaded(variant)]
+        staying_chats = [variant for variant in chats if _stays_loaded(variant)]
+        if staying_chats:
+            taken = _total_bytes(sized[variant] for variant in staying if variant not in staying_chats)
+            sized |= self._fit_together(staying_chats, self.bytes - taken, helper_sizes)
+        pinned_bytes = _total_bytes(sized[variant] for variant in staying if variant.settings.pinned)
+        for variant in chats:
+            if not _stays_loaded(variant):
+                sized |= self._fit_together([variant], self.bytes - pinned_bytes, helper_sizes)
+        return sized
 
-    def _context_and_slots(
-        self, group: list[Variant], free: int, helpers: list[int], small: int
-    ) -> tuple[int, list[Variant]]:
-        """Where each request has a cache of its own, one with room for an agent's prompt beats four without."""
-        context = self._context(group, free, helpers, small)
+    def _helper_context(self, variant: Variant) -> int:
+        as_small_model = _largest_context([variant], self._small_model_bytes)
+        usable = min(_largest_context([variant], self.bytes), _USABLE)
+        return max(as_small_model, usable, _STEP)
+
+    def _fit_together(self, chats: list[Variant], free: int, helper_sizes: list[int]) -> dict[Variant, Variant]:
+        """Gives chat models one context, at which all of them fit in the free bytes."""
+        tuned = chats
+        context = self._chat_context(tuned, free, helper_sizes)
+        # Where each request has a cache of its own, one cache that holds an agent's prompt beats four that don't.
         for parallel in (2, 1):
-            if context < _ROOMY:
-                fewer = [
-                    variant if variant.settings.parallel else _tuned(variant, parallel=parallel) for variant in group
-                ]
-                if (longer := self._context(fewer, free, helpers, small)) > context * 1.25:
-                    context, group = longer, fewer
-        return context, group
+            if context >= _ENOUGH_FOR_AN_AGENT:
+                break
+            narrower = [each if each.settings.parallel else _tuned(each, parallel=parallel) for each in tuned]
+            longer = self._chat_context(narrower, free, helper_sizes)
+            if longer > context * 1.25:
+                tuned = narrower
+                context = longer
+        sized = [variant.with_context(context or self._context_alone(variant)) for variant in tuned]
+        return dict(zip(chats, sized, strict=True))
 
-    def _context(self, group: list[Variant], free: int, helpers: list[int], small: int) -> int:
-        least = _total(variant.with_context(_USABLE) for variant in group)
-        helper = max((size for size in helpers if least + size <= free), default=0)
-        return max(_largest(group, free - max(helper, small)), min(_largest(group, free - helper), _USEFUL))
+    def _chat_context(self, chats: list[Variant], free: int, helper_sizes: list[int]) -> int:
+        least = _total_bytes(variant.with_context(_USABLE) for variant in chats)
+        helper = max((size for size in helper_sizes if least + size <= free), default=0)
+        beside_small_model = _largest_context(chats, free - max(helper, self._small_model_bytes))
+        beside_helper = _largest_context(chats, free - helper)
+        return max(beside_small_model, min(beside_helper, _USEFUL))
 
-    def _alone(self, variant: Variant) -> int:
-        """For one whose replicas, or whose company, don't all fit."""
-        return min(_largest(_single(variant), self.bytes), _USEFUL) or _STEP
+    def _context_alone(self, variant: Variant) -> int:
+        """Returns the context for a variant that doesn't fit with all its replicas, or with those that stay loaded."""
+        return min(_largest_context([_one_worker(variant)], self.bytes), _USEFUL) or _STEP
 
-    def _refused(self, variant: Variant) -> Variant:
-        at = f" at a context of {variant.context:,}" if _engine(variant) and not variant.settings.memory else ""
-        numbers = f"It needs {size_words(variant.footprint.of(1))}{at}, and the memory budget is {self}."
-        return replace(variant, problem=f"{numbers} {self._advice(variant)}", too_large=True)
+    def _too_large(self, variant: Variant) -> Unservable:
+        needs = size_words(variant.footprint.of(1))
+        if isinstance(variant.adapter, Engine) and not variant.settings.memory:
+            needs += f" at a context of {variant.context:,}"
+            advice = self._settings_that_fit(variant, variant.adapter) or self._build_that_fits(
+                variant, variant.adapter
+            )
+        else:
+            advice = "Raise the top-level `memory`, or lower the variant's."
+        return variant.unservable(f"It needs {needs}, and the memory budget is {self}. {advice}", too_large=True)
 
-    def _advice(self, variant: Variant) -> str:
-        engine = _engine(variant)
-        if engine is None or variant.settings.memory:
-            return "Raise the top-level `memory`, or lower the variant's."
-        ways: list[tuple[int, str]] = []
+    def _settings_that_fit(self, variant: Variant, engine: Engine) -> str | None:
+        ways = []
+        best = 0
         for change in ({}, {"kv_bits": 8}, {"parallel": 1}):
-            context = _largest(_single(_tuned(variant, **change)), self.bytes, engine.context)
-            if context > max((tokens for tokens, _ in ways), default=0) * 1.2:
-                ways.append((context, "".join(f" with `{key}: {value}`" for key, value in change.items())))
-        if ways:
-            return f"It would fit at {', or at '.join(f'`context: {n}`{how}' for n, how in ways)}."
-        beside_weights = variant.with_context(_USABLE).footprint.of(1) - engine.info.weights_bytes
-        bits = (self.bytes - beside_weights) * 8 / engine.info.parameters
-        builds = ((8.5, "Q8_0", 8), (6.6, "Q6_K", 6), (4.9, "Q4_K_M", 4), (3.9, "Q3_K_M", 3), (3.0, "Q2_K", 2))
-        for needs, gguf, mlx in builds:
-            if needs <= min(bits, engine.info.bits_per_weight - 0.5):
-                return f"Its {gguf} or {mlx}-bit MLX build would fit. Use that, or raise `memory`."
+            context = _largest_context([_one_worker(_tuned(variant, **change))], self.bytes, engine.context)
+            # A further way is worth naming only if it gives clearly more.
+            if context > best * 1.2:
+                best = context
+                changes = "".join(f" with `{key}: {value}`" for key, value in change.items())
+                ways.append(f"`context: {context}`{changes}")
+        return f"It would fit at {', or at '.join(ways)}." if ways else None
+
+    def _build_that_fits(self, variant: Variant, engine: Engine) -> str:
+        info = engine.info
+        beside_weights = variant.with_context(_USABLE).footprint.of(1) - info.weights_bytes
+        affordable_bits = (self.bytes - beside_weights) * 8 / info.parameters
+        for bits, gguf_name, mlx_bits in _BUILDS:
+            if bits <= affordable_bits and bits <= info.bits_per_weight - 0.5:
+                return f"Its {gguf_name} or {mlx_bits}-bit MLX build would fit. Use that, or raise `memory`."
         return "No usual quantisation of it would fit. Use a smaller model, or raise `memory`."
 
 
-def _engine(variant: Variant) -> Engine | None:
-    return variant.adapter if isinstance(variant.adapter, Engine) else None
+def _needs_a_context(variant: Variant) -> bool:
+    return isinstance(variant.adapter, Engine) and not (variant.settings.context or variant.keeps_context)
 
 
-def _tuned(variant: Variant, **changes: Any) -> Variant:
-    assert isinstance(variant.adapter, Engine)
-    return variant.on(replace(variant.adapter, **changes))
+def _is_helper(variant: Variant) -> bool:
+    return variant.info is not None and variant.info.task is not Task.CHAT
 
 
-def _single(variant: Variant) -> list[Variant]:
-    """One worker of it, by the engine's estimate."""
-    return [replace(variant, settings=replace(variant.settings, replicas=1, memory=None))]
-
-
-def _helps(variant: Variant) -> bool:
-    return variant.adapter is not None and variant.info is not None and variant.info.task is not Task.CHAT
-
-
-def _stays(variant: Variant) -> bool:
+def _stays_loaded(variant: Variant) -> bool:
     return variant.settings.pinned or variant.settings.preload
 
 
-def _total(variants: Iterable[Variant]) -> int:
+def _tuned(variant: Variant, **changes: Any) -> Variant:
+    """Returns an engine's variant with some of the engine's settings changed."""
+    assert isinstance(variant.adapter, Engine)
+    return variant.with_engine(replace(variant.adapter, **changes))
+
+
+def _one_worker(variant: Variant) -> Variant:
+    """Returns the variant with one replica, whose memory is the engine's estimate and not a `memory` setting."""
+    return replace(variant, settings=replace(variant.settings, replicas=1, memory=None))
+
+
+def _total_bytes(variants: Iterable[Variant]) -> int:
     return sum(variant.footprint.of(variant.settings.replicas) for variant in variants)
 
 
-def _largest(group: list[Variant], room: int, most: int | None = None) -> int:
-    """The largest context at which all of the group fit in the room; 0 if none does."""
-    most = most or max((_MOST[variant.info.task] for variant in group if variant.info), default=0)
+def _largest_context(variants: list[Variant], room: int, most: int | None = None) -> int:
+    """Returns the largest context at which all the variants fit in so many bytes, or 0 if there is none."""
+    most = most or max((_LARGEST[variant.info.task] for variant in variants if variant.info), default=0)
     contexts = range(_STEP, most + 1, _STEP)
 
-    def needs(context: int) -> int:
-        return _total(variant.with_context(context) for variant in group)
+    def needed_bytes(context: int) -> int:
+        return _total_bytes(variant.with_context(context) for variant in variants)
 
-    if contexts and needs(contexts[-1]) <= room:
+    # Most models fit at the largest, which saves the search.
+    if contexts and needed_bytes(contexts[-1]) <= room:
         return contexts[-1]
-    return bisect_right(contexts, room, key=needs) * _STEP
+    return bisect_right(contexts, room, key=needed_bytes) * _STEP

@@ -1,4 +1,7 @@
-"""From a name and a request's needs to the variants that may serve it."""
+"""The catalog: from the name that a client asks for, and what its request needs, to the variants that may serve it.
+
+A name is a model's name or alias, and may end in a selector such as `:mlx` or `:q4_k_m`, which narrows its variants.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,27 +15,28 @@ from hostler_backends.models.names import QUANTIZATION
 from hostler_backends.protocol.abilities import Ability
 
 from .errors import HostlerError, unavailable
-from .variants import Variant
+from .variants import AnyVariant, Unservable, Variant
 
-_NO_PIN = "latest"
-_PIN_WORDS = {*Format, _NO_PIN}
-_ABILITY_ORDER = list(Ability)
+_NO_SELECTOR = "latest"  # This is Ollama's tag for a model's usual build.
+_SELECTOR_WORDS = {*Format, _NO_SELECTOR}
 
 
 @dataclass(frozen=True)
 class Model:
+    """A name that clients can ask for, and the ways to run it."""
+
     name: str
-    variants: tuple[Variant, ...]  # by rank
+    variants: tuple[AnyVariant, ...]  # By rank.
     aliases: tuple[str, ...] = ()
 
     @property
-    def usable(self) -> list[Variant]:
-        return [variant for variant in self.variants if variant.problem is None]
+    def servable(self) -> list[Variant]:
+        return _servable(self.variants)
 
     @property
-    def offered(self) -> bool:
-        """Whether the model list has it. What the config names is always there; a server's own, while it is up."""
-        return any(variant.problem is None or variant.settings.place for variant in self.variants)
+    def is_listed(self) -> bool:
+        """Whether the model list has it. What the config names always is, and anything else while it can be served."""
+        return any(isinstance(variant, Variant) or variant.settings.place for variant in self.variants)
 
     @property
     def preloads(self) -> bool:
@@ -40,109 +44,168 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """What a name means: a model, and those of its variants that the pin allows."""
+class Selection:
+    """What a name means: a model, and those of its variants that the name's selector allows."""
 
     model: Model
-    variants: Sequence[Variant]
-    pinned: bool = False
+    variants: Sequence[AnyVariant]
+    has_selector: bool = False
+
+    @property
+    def servable(self) -> list[Variant]:
+        return _servable(self.variants)
 
     def can(self, needs: frozenset[Ability]) -> bool:
-        return any(each.adapter and not each.problem and needs <= each.adapter.abilities for each in self.variants)
+        return any(needs <= variant.adapter.abilities for variant in self.servable)
 
     def able_to(self, needs: frozenset[Ability]) -> list[Variant]:
-        usable = [(variant, variant.adapter) for variant in self.variants if variant.adapter and not variant.problem]
-        if able := [variant for variant, adapter in usable if needs <= adapter.abilities]:
-            return able
-        if hopes := [v for v in self.variants if v.problem and (v.adapter is None or needs <= v.adapter.abilities)]:
-            problems = " ".join(dict.fromkeys(str(variant.problem) for variant in hopes))
-            if all(variant.too_large for variant in hopes):
-                raise HostlerError(400, "model_too_large", f"{self.model.name} doesn't fit. {problems}", param="model")
-            raise unavailable("model_unavailable", f"{self.model.name} can't be served now. {problems}", retry_after=5)
-        lacks = (
-            f"{variant.format} on {adapter.name} can't {min(needs - adapter.abilities, key=_ABILITY_ORDER.index)}"
-            for variant, adapter in usable
-        )
-        message = f"{self.model.name} can't serve this request: {'; '.join(dict.fromkeys(lacks))}."
-        raise HostlerError(400, "unsupported", f"{message} Use another model or variant.", param="model")
+        """Returns the variants that can serve a request with these needs, or raises the reason that none can."""
+        able = [variant for variant in self.servable if needs <= variant.adapter.abilities]
+        if not able:
+            raise self._why_unavailable(needs) or self._why_unable(needs)
+        return able
+
+    def _why_unavailable(self, needs: frozenset[Ability]) -> HostlerError | None:
+        """Returns the problems of the unservable variants that might otherwise have served the request, if any."""
+        might_have = [
+            variant
+            for variant in _unservable(self.variants)
+            if variant.planned is None or needs <= variant.planned.adapter.abilities
+        ]
+        if not might_have:
+            return None
+        problems = " ".join(dict.fromkeys(variant.problem for variant in might_have))
+        if all(variant.too_large for variant in might_have):
+            return HostlerError(400, "model_too_large", f"{self.model.name} doesn't fit. {problems}", param="model")
+        return unavailable("model_unavailable", f"{self.model.name} can't be served now. {problems}", retry_after=5)
+
+    def _why_unable(self, needs: frozenset[Ability]) -> HostlerError:
+        reasons = []
+        for variant in self.servable:
+            lacking = next(each for each in Ability if each in needs - variant.adapter.abilities)
+            reasons.append(f"{variant.format} on {variant.adapter.name} can't {lacking}")
+        message = f"{self.model.name} can't serve this request: {'; '.join(dict.fromkeys(reasons))}."
+        return HostlerError(400, "unsupported", f"{message} Use another model or variant.", param="model")
 
 
 class Catalog:
+    """Every model, at one moment. It never changes: the inventory builds a new one."""
+
     def __init__(self, models: Iterable[Model] = (), skipped: Sequence[Skipped] = ()) -> None:
         self.skipped = skipped
         self.models = {model.name: model for model in models}
-        self._exact = dict(self.models)
-        self._patterns: list[tuple[str, Model]] = []
+        self._by_name = dict(self.models)  # With the aliases.
+        self._by_pattern: list[tuple[str, Model]] = []
         for model in self.models.values():
-            for alias in (*model.aliases, model.name.removesuffix(f":{_NO_PIN}")):
+            for alias in (*model.aliases, model.name.removesuffix(f":{_NO_SELECTOR}")):
                 if alias != model.name and ("*" in alias or "?" in alias):
-                    self._patterns.append((alias.casefold().replace("[", "[[]"), model))
+                    # Only * and ? are wildcards, so a bracket is escaped.
+                    self._by_pattern.append((alias.casefold().replace("[", "[[]"), model))
                 else:
-                    self._exact.setdefault(alias, model)
-        self._folded: defaultdict[str, dict[str, Model]] = defaultdict(dict)
-        for name, model in self._exact.items():
-            self._folded[name.casefold()][model.name] = model
+                    self._by_name.setdefault(alias, model)
+        # Names that differ only in case may be of different models, so each has all of them, by their own names.
+        self._by_folded_name: defaultdict[str, dict[str, Model]] = defaultdict(dict)
+        for name, model in self._by_name.items():
+            self._by_folded_name[name.casefold()][model.name] = model
 
     @property
-    def variants(self) -> list[Variant]:
+    def variants(self) -> list[AnyVariant]:
         return [variant for model in self.models.values() for variant in model.variants]
 
-    def choose(self, name: str) -> Choice:
-        model, pin = (self._exact[name], _NO_PIN) if name in self._exact else self._resolve(name)
-        if pin == _NO_PIN:
-            return Choice(model, model.variants)
-        # A variant whose files can't be read has no known format, so it may be the one that was meant.
-        unknown = [v for v in model.variants if v.problem and v.format is Format.OTHER]
-        if pinned := [variant for variant in model.variants if pin in variant.pins] or unknown:
-            return Choice(model, pinned, pinned=True)
-        pins = dict.fromkeys(f"{model.name}:{each}" for variant in model.variants for each in variant.pins)
-        raise _not_found(f"{model.name} has no variant {pin!r}. Ask for {model.name}, or pin {', '.join(pins)}.")
+    @property
+    def unservable(self) -> list[Unservable]:
+        return _unservable(self.variants)
 
-    def named(self, name: str) -> Sequence[Variant]:
-        """Like `choose`, with nothing for a name that is not found."""
+    def select(self, name: str) -> Selection:
+        """Returns what a name means, or raises a 404 that says what may have been meant."""
+        if name in self._by_name:
+            model = self._by_name[name]
+            return Selection(model, model.variants)
+        model, selector = self._resolve(name)
+        if selector == _NO_SELECTOR:
+            return Selection(model, model.variants)
+        selected: Sequence[AnyVariant] = [variant for variant in model.variants if selector in variant.selectors]
+        if not selected:
+            # A variant whose files can't be read has no known format, so it may be the one that was meant.
+            selected = [variant for variant in _unservable(model.variants) if variant.format is Format.OTHER]
+        if not selected:
+            names = dict.fromkeys(f"{model.name}:{each}" for variant in model.variants for each in variant.selectors)
+            fix = f"Ask for {model.name}, or for one of {', '.join(names)}."
+            raise _not_found(f"{model.name} has no variant {selector!r}. {fix}")
+        return Selection(model, selected, has_selector=True)
+
+    def named(self, name: str) -> Sequence[AnyVariant]:
+        """Returns the variants that a name selects, or none if there is no such name."""
         try:
-            return self.choose(name).variants
+            return self.select(name).variants
         except HostlerError:
             return ()
 
     def _resolve(self, name: str) -> tuple[Model, str]:
-        """A name may hold a colon itself, so each way of matching tries it whole before splitting off a pin."""
-        base, colon, pin = name.rpartition(":")
-        pin = pin.lower()
-        readings = [(name, _NO_PIN), (base, pin)] if colon else [(name, _NO_PIN)]
-        tag, _, quantization = pin.rpartition("-")
-        if colon and tag and QUANTIZATION.fullmatch(quantization):  # Ollama's way to write qwen3-8b:q8_0
-            readings.insert(1, (f"{base}-{tag}", quantization))
-        for stem, suffix in readings:
-            if stem in self._exact:
-                return self._exact[stem], suffix
-        for stem, suffix in readings:
-            if models := self._folded.get(stem.casefold()):
-                return _only(name, models), suffix
-        # A pattern would swallow a pin, and a pinned request must never go elsewhere.
-        stem, suffix = readings[-1] if pin in _PIN_WORDS or QUANTIZATION.fullmatch(pin) else readings[0]
-        if models := self._matching(stem.casefold()):
-            return _only(name, models), suffix
-        raise _not_found(f"There is no model {name!r}. {self._suggest(stem)}")
+        """Returns a name's model and selector. It matches exactly, then in any case, then by the aliases' patterns."""
+        readings = _readings(name)
+        for stem, selector in readings:
+            if stem in self._by_name:
+                return self._by_name[stem], selector
+        for stem, selector in readings:
+            if stem.casefold() in self._by_folded_name:
+                return _only(name, self._by_folded_name[stem.casefold()]), selector
+        # A pattern's * would also match a selector, and a request that has one must never go to another variant.
+        stem, selector = readings[-1]
+        if not (selector in _SELECTOR_WORDS or QUANTIZATION.fullmatch(selector)):
+            stem, selector = readings[0]
+        models = self._matching(stem.casefold())
+        if not models:
+            raise _not_found(f"There is no model {name!r}. {self._suggest(stem)}")
+        return _only(name, models), selector
 
     def _matching(self, name: str) -> dict[str, Model]:
-        """A pattern yields to one that it covers: `claude-*` to `claude-haiku-*`."""
-        hits = [(pattern, model) for pattern, model in self._patterns if fnmatchcase(name, pattern)]
-        narrowest = [
-            model
-            for pattern, model in hits
-            if not any(fnmatchcase(other, pattern) and not fnmatchcase(pattern, other) for other, _ in hits)
-        ]
-        return {model.name: model for model in narrowest}
+        """Returns the models whose patterns match. The narrower pattern wins: `claude-haiku-*` over `claude-*`."""
+        matches = [(pattern, model) for pattern, model in self._by_pattern if fnmatchcase(name, pattern)]
+        models = {}
+        for pattern, model in matches:
+            if not any(_is_narrower(other, pattern) for other, _ in matches):
+                models[model.name] = model
+        return models
 
     def _suggest(self, name: str) -> str:
         if not self.models:
             return "Hostler has no models. Get one with `hostler pull REPO`, or add one to the config."
         name = name.casefold()
-        near = get_close_matches(name, self._folded) or [known for known in self._folded if name in known][:3]
-        if near:
-            return f"Did you mean {' or '.join(dict.fromkeys(m for known in near for m in self._folded[known]))}?"
-        return f"GET /v1/models lists them all, such as {', '.join(list(self.models)[:5])}."
+        near = get_close_matches(name, self._by_folded_name)
+        if not near:
+            near = [known for known in self._by_folded_name if name in known][:3]
+        if not near:
+            return f"GET /v1/models lists them all, such as {', '.join(list(self.models)[:5])}."
+        models = dict.fromkeys(model for known in near for model in self._by_folded_name[known])
+        return f"Did you mean {' or '.join(models)}?"
+
+
+def _readings(name: str) -> list[tuple[str, str]]:
+    """Lists the ways to read a name as a model and a selector. The whole comes first: a model's may have a colon."""
+    readings = [(name, _NO_SELECTOR)]
+    stem, colon, suffix = name.rpartition(":")
+    if not colon:
+        return readings
+    suffix = suffix.lower()
+    size, _, quantization = suffix.rpartition("-")
+    if size and QUANTIZATION.fullmatch(quantization):
+        # Ollama writes qwen3-8b:q8_0 as qwen3:8b-q8_0.
+        readings.append((f"{stem}-{size}", quantization))
+    readings.append((stem, suffix))
+    return readings
+
+
+def _is_narrower(pattern: str, other: str) -> bool:
+    return fnmatchcase(pattern, other) and not fnmatchcase(other, pattern)
+
+
+def _servable(variants: Iterable[AnyVariant]) -> list[Variant]:
+    return [variant for variant in variants if isinstance(variant, Variant)]
+
+
+def _unservable(variants: Iterable[AnyVariant]) -> list[Unservable]:
+    return [variant for variant in variants if isinstance(variant, Unservable)]
 
 
 def _only(name: str, models: dict[str, Model]) -> Model:

@@ -1,37 +1,39 @@
-"""Prometheus metrics. Every label value comes from the catalog or the fleet, never from a client."""
+"""Prometheus metrics. Every label's value comes from the catalog or the fleet, and never from a client."""
 
 from collections import Counter as Tally
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Protocol
+from itertools import pairwise
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from .fleet import Fleet, State, Worker
+from .records import RequestRecord
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SECONDS = (0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _TOKENS_PER_SECOND = (1, 2, 3, 5, 7.5, 10, 15, 20, 30, 40, 50, 65, 80, 100, 150, 200, 300, 500, 1000)
-_VARIANT = ("model", "format")
-_WORKER = (*_VARIANT, "worker")
+_VARIANT_LABELS = ("model", "format")
+_WORKER_LABELS = (*_VARIANT_LABELS, "worker")
+
+_Labels = tuple[str, ...]
 
 
-def _labels(worker: Worker) -> tuple[str, str, str]:
-    return worker.variant.model, worker.variant.format, worker.id
+def _variant_labels(worker: Worker) -> _Labels:
+    return worker.variant.model, worker.variant.format
 
 
-class Finished(Protocol):
-    def summary(self) -> dict[str, Any]: ...
+def _worker_labels(worker: Worker) -> _Labels:
+    return *_variant_labels(worker), worker.id
 
 
-@dataclass(frozen=True)
-class Series:
-    """The metrics of requests to one model in one format."""
+@dataclass(frozen=True, kw_only=True)
+class _RequestMetrics:
+    """The metrics of requests that reached a worker: either the families, or their series for one model and format."""
 
     time_to_first_token: Histogram
     tokens_per_second: Histogram
@@ -43,85 +45,124 @@ class Series:
     retries: Counter
     resumes: Counter
 
+    def labelled(self, model: str, kind: str) -> "_RequestMetrics":
+        return _RequestMetrics(**{name: family.labels(model, kind) for name, family in vars(self).items()})
+
 
 class Metrics:
+    """Counts finished requests and what happens to workers, and reads the gauges from the fleet."""
+
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
-        self.recent: deque[Finished] = deque(maxlen=200)
-        self._lost: set[tuple[str, str, str]] = set()
-        self._families = Series(
-            self._histogram("time_to_first_token_seconds", "From arrival to the first output"),
-            self._histogram("output_tokens_per_second", "Decoding speed", _TOKENS_PER_SECOND),
-            self._histogram("request_duration_seconds", "From arrival to the end of the reply"),
-            self._histogram("queue_seconds", "Waiting for a worker, its load included"),
-            self._counter("prompt_tokens", "Prompt tokens, cached ones included"),
-            self._counter("cached_prompt_tokens", "Prompt tokens that came from a cache"),
-            self._counter("generation_tokens", "Tokens generated"),
-            self._counter("retries", "Tries that failed here and were made again"),
-            self._counter("resumes", "Streams that broke here and were continued"),
+        self._lost_workers: set[_Labels] = set()
+        families = _RequestMetrics(
+            time_to_first_token=self._histogram("time_to_first_token_seconds", "From arrival to the first output"),
+            tokens_per_second=self._histogram("output_tokens_per_second", "Decoding speed", _TOKENS_PER_SECOND),
+            duration=self._histogram("request_duration_seconds", "From arrival to the end of the reply"),
+            queue=self._histogram("queue_seconds", "Waiting for a worker, its load included"),
+            prompt_tokens=self._counter("prompt_tokens", "Prompt tokens, cached ones included"),
+            cached_tokens=self._counter("cached_prompt_tokens", "Prompt tokens that came from a cache"),
+            generation_tokens=self._counter("generation_tokens", "Tokens generated"),
+            retries=self._counter("retries", "Tries that failed here and were made again"),
+            resumes=self._counter("resumes", "Streams that broke here and were continued"),
         )
-        # Looking labels up costs more than counting does.
-        self.series = cache(self._series)
-        self.requests = cache(self._counter("requests", "Finished requests", (*_VARIANT, "api", "outcome")).labels)
+        requests = self._counter("requests", "Finished requests", (*_VARIANT_LABELS, "api", "outcome"))
+        # Looking a series up by its labels costs more than counting does.
+        self._series = cache(families.labelled)
+        self._requests = cache(requests.labels)
         self._starts = self._counter("worker_starts", "Worker processes started")
         self._failures = self._counter("worker_failures", "Workers that crashed, hung or could not start")
         self._evictions = self._counter("evictions", "Workers that had to make room for another model")
         self._load = self._histogram("worker_load_seconds", "From a worker's spawn to its first token")
 
     def watch(self, fleet: Fleet) -> None:
-        self._registry.register(_FleetGauges(fleet, self._lost))
+        self._registry.register(_FleetGauges(fleet, self._lost_workers))
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
+    def request_finished(self, record: RequestRecord) -> None:
+        last_try = record.last_try
+        self._requests(record.model, last_try.format if last_try else "", record.api, record.outcome).inc()
+        if last_try is None:
+            return
+        for failed, following in pairwise(record.tries):
+            series = self._series(record.model, failed.format)
+            counter = series.resumes if following.resumes else series.retries
+            counter.inc()
+        series = self._series(record.model, last_try.format)
+        series.duration.observe(record.duration)
+        series.queue.observe(record.waiting)
+        if record.tokens:
+            series.prompt_tokens.inc(record.tokens.prompt)
+            series.cached_tokens.inc(record.tokens.cached)
+            series.generation_tokens.inc(record.tokens.output)
+        if record.time_to_first_token is not None:
+            series.time_to_first_token.observe(record.time_to_first_token)
+        if record.tokens_per_second:
+            series.tokens_per_second.observe(record.tokens_per_second)
+
     def worker_started(self, worker: Worker) -> None:
-        self._lost.discard(_labels(worker))
-        self._starts.labels(*_labels(worker)[:2]).inc()
-        for counter in (self._failures, self._evictions):  # from 0, or the first one would be no increase
-            counter.labels(*_labels(worker)[:2])
+        labels = _variant_labels(worker)
+        self._lost_workers.discard(_worker_labels(worker))
+        self._starts.labels(*labels).inc()
+        # These series start at 0, or Prometheus would not see their first count as an increase.
+        self._failures.labels(*labels)
+        self._evictions.labels(*labels)
 
     def worker_evicted(self, worker: Worker) -> None:
-        self._evictions.labels(*_labels(worker)[:2]).inc()
+        self._evictions.labels(*_variant_labels(worker)).inc()
 
     def worker_loaded(self, worker: Worker, seconds: float) -> None:
-        self._load.labels(*_labels(worker)[:2]).observe(seconds)
+        self._load.labels(*_variant_labels(worker)).observe(seconds)
 
     def worker_lost(self, worker: Worker) -> None:
-        self._lost.add(_labels(worker))
-        self._failures.labels(*_labels(worker)[:2]).inc()
+        self._lost_workers.add(_worker_labels(worker))
+        self._failures.labels(*_variant_labels(worker)).inc()
 
-    def _series(self, model: str, kind: str) -> Series:
-        return Series(*(family.labels(model, kind) for family in vars(self._families).values()))
-
-    def _counter(self, name: str, meaning: str, labels: tuple[str, ...] = _VARIANT) -> Counter:
+    def _counter(self, name: str, meaning: str, labels: _Labels = _VARIANT_LABELS) -> Counter:
         return Counter(f"hostler_{name}", meaning, labels, registry=self._registry)
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
-        return Histogram(f"hostler_{name}", meaning, _VARIANT, buckets=buckets, registry=self._registry)
+        return Histogram(f"hostler_{name}", meaning, _VARIANT_LABELS, buckets=buckets, registry=self._registry)
 
 
 class _FleetGauges(Collector):
-    """Read from the fleet at each scrape, so that they can't drift from it."""
+    """The gauges. They are read from the fleet at each scrape, so that they can't drift from it."""
 
-    def __init__(self, fleet: Fleet, lost: set[tuple[str, str, str]]) -> None:
-        self._fleet, self._lost = fleet, lost
+    def __init__(self, fleet: Fleet, lost_workers: set[_Labels]) -> None:
+        self._fleet = fleet
+        self._lost_workers = lost_workers
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        workers = {_labels(worker): worker for worker in self._fleet.workers.values()}
-        self._lost -= {key for key in self._lost if key[:2] not in self._fleet.troubled}
-        up = dict.fromkeys(self._lost, 0) | {key: int(worker.state is State.READY) for key, worker in workers.items()}
-        queued = Tally({key[:2]: 0 for key in workers})
-        queued.update((waiter.pools[0].variant.model, waiter.pools[0].variant.format) for waiter in self._fleet.waiters)
-        gauges = (
-            ("worker_up", "1 for a worker that takes requests", _WORKER, up),
-            ("requests_in_flight", "Requests on a worker", _WORKER, {k: w.in_flight for k, w in workers.items()}),
-            ("requests_queued", "Requests waiting for a worker", _VARIANT, queued),
-            ("memory_reserved_bytes", "Memory set aside for workers", (), {(): self._fleet.reserved_bytes}),
-            ("memory_budget_bytes", "Memory that all workers may use", (), {(): self._fleet.budget_bytes}),
-        )
-        for name, meaning, labels, values in gauges:
-            family = GaugeMetricFamily(f"hostler_{name}", meaning, labels=labels)
-            for key, value in values.items():
-                family.add_metric(key, value)
-            yield family
+        fleet = self._fleet
+        in_flight = {_worker_labels(worker): worker.in_flight for worker in fleet.workers.values()}
+        yield _gauge("worker_up", "1 for a worker that takes requests", _WORKER_LABELS, self._up())
+        yield _gauge("requests_in_flight", "Requests on a worker", _WORKER_LABELS, in_flight)
+        yield _gauge("requests_queued", "Requests waiting for a worker", _VARIANT_LABELS, self._queued())
+        yield _gauge("memory_reserved_bytes", "Memory set aside for workers", (), {(): fleet.reserved_bytes})
+        yield _gauge("memory_budget_bytes", "Memory that all workers may use", (), {(): fleet.budget_bytes})
+
+    def _up(self) -> dict[_Labels, int]:
+        """A worker that was lost stays at 0, for an alert to see, until it is replaced or its model is unloaded."""
+        crashed = self._fleet.crashed_variants
+        self._lost_workers -= {labels for labels in self._lost_workers if labels[:2] not in crashed}
+        up = dict.fromkeys(self._lost_workers, 0)
+        for worker in self._fleet.workers.values():
+            up[_worker_labels(worker)] = 1 if worker.state is State.READY else 0
+        return up
+
+    def _queued(self) -> Tally[_Labels]:
+        queued = Tally({_variant_labels(worker): 0 for worker in self._fleet.workers.values()})
+        for waiter in self._fleet.waiters:
+            preferred = waiter.groups[0].variant
+            queued[preferred.model, preferred.format] += 1
+        return queued
+
+
+def _gauge(name: str, meaning: str, label_names: _Labels, values: Mapping[_Labels, int]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"hostler_{name}", meaning, labels=label_names)
+    for labels, value in values.items():
+        family.add_metric(labels, value)
+    return family

@@ -4,51 +4,63 @@ from typing import Any
 
 from .catalog import Model
 from .fleet import Worker
-from .variants import Variant
+from .variants import AnyVariant, Unservable, as_planned
 
 
 def model_status(model: Model) -> dict[str, Any]:
     return {
         "name": model.name,
         "aliases": model.aliases,
-        "variants": [_variant(each, model) for each in model.variants],
+        "variants": [_variant_status(variant, model) for variant in model.variants],
     }
 
 
-def _variant(variant: Variant, model: Model) -> dict[str, Any]:
-    others = {pin for other in model.variants if other is not variant for pin in other.pins}
+def _variant_status(variant: AnyVariant, model: Model) -> dict[str, Any]:
+    info = variant.info
+    planned = as_planned(variant)
+    unservable = variant if isinstance(variant, Unservable) else None
     return {
         "format": variant.format,
-        "quantization": variant.info.quantization if variant.info else None,
-        "bits_per_weight": round(variant.info.bits_per_weight, 2) if variant.info else None,
-        "pinned_name": next((f"{model.name}:{pin}" for pin in variant.pins if pin not in others), None),
+        "quantization": info.quantization if info else None,
+        "bits_per_weight": round(info.bits_per_weight, 2) if info else None,
+        "pinned_name": _name_that_selects(variant, model),
         "key": variant.key,
-        "engine": variant.adapter.name if variant.adapter else None,
+        "engine": variant.adapter_name or None,
         "source": variant.origin,
-        "context": variant.context,
-        "parallel": variant.parallel,
-        "replicas": 1 if variant.server else variant.settings.replicas,
-        "task": variant.info.task if variant.info else None,
-        "weights_bytes": variant.info.weights_bytes if variant.info else None,
-        "memory_bytes": variant.footprint.of(1),
-        "fits": not variant.too_large,
-        "problem": variant.problem,
+        "context": planned.context if planned else None,
+        "parallel": planned.concurrency if planned else None,
+        "replicas": 1 if variant.settings.server else variant.settings.replicas,
+        "task": info.task if info else None,
+        "weights_bytes": info.weights_bytes if info else None,
+        "memory_bytes": planned.footprint.of(1) if planned else 0,
+        "fits": not (unservable and unservable.too_large),
+        "problem": unservable.problem if unservable else None,
     }
+
+
+def _name_that_selects(variant: AnyVariant, model: Model) -> str | None:
+    """Returns a name that selects this variant and no other of its model, if there is one."""
+    shared = {selector for other in model.variants if other is not variant for selector in other.selectors}
+    for selector in variant.selectors:
+        if selector not in shared:
+            return f"{model.name}:{selector}"
+    return None
 
 
 def worker_status(worker: Worker) -> dict[str, Any]:
     variant = worker.variant
-    first = worker.pool.workers[:1] == [worker]  # it carries the weights that its replicas share
+    # Weights that replicas share are counted on the first of them.
+    is_first = worker.group.workers[:1] == [worker]
     return {
         "id": worker.id,
         "model": variant.model,
         "variant": variant.key,
         "format": variant.format,
-        "engine": variant.adapter.name if variant.adapter else None,
+        "engine": variant.adapter.name,
         "state": worker.state,
         "pid": worker.pid,
         "in_flight": worker.in_flight,
-        "parallel": worker.parallel,
+        "parallel": worker.concurrency,
         "context": variant.context,
-        "memory_bytes": variant.footprint.of(1) if first else variant.footprint.each,
+        "memory_bytes": variant.footprint.of(1) if is_first else variant.footprint.each,
     }

@@ -1,4 +1,4 @@
-"""A variant: one way to run a model, with everything that its settings left open decided."""
+"""Variants. A variant is one way to run a model, with everything decided that its settings left open."""
 
 import os
 import shutil
@@ -25,120 +25,199 @@ class Server:
 
     name: str
     settings: ServerSettings
-    base_url: str  # up to, and usually including, /v1
+    base_url: str  # Up to the routes, so it usually ends in /v1.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Variant:
+class _Described:
+    """What is known of a variant whether or not it can be served."""
+
     model: str
     settings: VariantSettings
     format: Format
-    adapter: Adapter | None = None  # None when there is nothing to start
-    problem: str | None = None  # why it can't serve now
-    info: ModelInfo | None = field(default=None, repr=False)
-    server: Server | None = None
-    parallel: int | None = None  # None is no limit
-    context: int | None = None  # None is unknown
-    footprint: Footprint = Footprint()  # noqa: RUF009 - frozen
-    settled: bool = False  # a worker runs with this context, so the budget leaves it as it is
-    too_large: bool = False  # for the memory budget
-    by_speed: bool = False  # `prefer: fastest`
-    rank: int = 0  # a lower one is preferred, and equal ones share the load
-
-    @property
-    def pins(self) -> tuple[str, ...]:
-        runner = self.server.name if self.server else self.adapter.name if self.info and self.adapter else ""
-        return tuple(filter(None, (self.format, self.info.quantization.lower() if self.info else "", runner.lower())))
-
-    @property
-    def key(self) -> str:
-        """What its measured speed is filed under."""
-        words = (*(self.settings.command or ()), *self.settings.args)  # as a checksum, because they may hold keys
-        key = f"{self.adapter.name if self.adapter else ''} {self.origin} {crc32(ascii(words).encode()):x}"
-        return key.encode(errors="replace").decode()
-
-    @property
-    def label(self) -> str:
-        return f"{self.model}@{self.server.name}" if self.server else f"{self.model}-{self.format}"
+    info: ModelInfo | None = field(default=None, repr=False)  # What its files say. Commands and servers have none.
+    rank: int = 0  # A lower one is preferred, and equal ones share the load.
+    by_speed: bool = False  # Its model has `prefer: fastest`.
 
     @property
     def origin(self) -> str:
         """What it is made from. A command's arguments are left out, because they may hold keys."""
-        if self.server:
-            return f"{self.adapter.model if self.adapter else self.model} on {self.server.name}"
-        return self.settings.command[0] if self.settings.command else str(self.settings.source)
+        settings = self.settings
+        if settings.server:
+            return f"{settings.model or self.model} on {settings.server}"
+        return settings.command[0] if settings.command else str(settings.source)
 
-    def on(self, engine: Engine) -> "Variant":
+    @property
+    def label(self) -> str:
+        """Its name in messages, and the start of its workers' ids."""
+        if self.settings.server:
+            return f"{self.model}@{self.settings.server}"
+        return f"{self.model}-{self.format}"
+
+    @property
+    def selectors(self) -> tuple[str, ...]:
+        """The suffixes that select it in a name such as `model:gguf`: format, quantisation, and engine or server."""
+        selectors: list[str] = [self.format]
+        if self.info:
+            selectors += [self.info.quantization, self.adapter_name]
+        elif self.settings.server:
+            selectors.append(self.settings.server)
+        return tuple(selector.lower() for selector in selectors if selector)
+
+    @property
+    def key(self) -> str:
+        """What its measured speed is filed under, in bench.json too."""
+        # The arguments appear only as a checksum, because they may hold keys.
+        words = (*(self.settings.command or ()), *self.settings.args)
+        key = f"{self.adapter_name} {self.origin} {crc32(ascii(words).encode()):x}"
+        return key.encode(errors="replace").decode()
+
+    @property
+    def adapter_name(self) -> str:
+        """An engine's name, `command` or `server`. It is empty if nothing was found to run it."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Variant(_Described):
+    """A variant that can be served: by an engine, by a command, or by an attached server."""
+
+    adapter: Adapter
+    server: Server | None = None
+    concurrency: int | None = None  # The requests that one worker may have at once. None means no limit.
+    context: int | None = None  # In tokens. None means that it is not known.
+    footprint: Footprint = Footprint()  # noqa: RUF009 - frozen
+    keeps_context: bool = False  # A worker runs with this context, so the budget doesn't choose another.
+
+    @property
+    def adapter_name(self) -> str:
+        return self.adapter.name
+
+    @property
+    def managed(self) -> bool:
+        """Whether Hostler starts and stops its workers."""
+        return self.server is None
+
+    def with_engine(self, engine: Engine) -> "Variant":
+        """Returns it as run by this engine, which decides its concurrency, context and memory."""
         footprint = engine.footprint if self.settings.memory is None else Footprint(self.settings.memory)
-        return replace(self, adapter=engine, parallel=engine.concurrency, context=engine.context, footprint=footprint)
+        return replace(
+            self, adapter=engine, concurrency=engine.concurrency, context=engine.context, footprint=footprint
+        )
 
     def with_context(self, tokens: int) -> "Variant":
-        """At most the model's own limit."""
-        assert isinstance(self.adapter, Engine)
-        return self.on(replace(self.adapter, context=min(tokens, self.adapter.info.context_length or tokens)))
+        """Returns an engine's variant with this context, or with the model's own limit if that is less."""
+        engine = self.adapter
+        assert isinstance(engine, Engine)
+        return self.with_engine(replace(engine, context=min(tokens, engine.info.context_length or tokens)))
 
     def runs_like(self, other: "Variant") -> bool:
-        """Whether a worker started for one can serve the other."""
-        mine, theirs = ((v.adapter, v.server, v.format, v.settings.env, v.footprint) for v in (self, other))
-        return mine == theirs
+        """Says whether a worker that was started for one can serve the other."""
+        return (
+            self.adapter == other.adapter
+            and self.server == other.server
+            and self.format == other.format
+            and self.settings.env == other.settings.env
+            and self.footprint == other.footprint
+        )
 
     def succeeds(self, other: "Variant") -> bool:
-        """Whether it is the other one after a change of settings: the same weights on the same engine."""
-        mine, theirs = (
-            (v.info, v.settings.command, v.settings.server, v.settings.model, type(v.adapter)) for v in (self, other)
+        """Says whether it is the other one after a change of settings: the same weights on the same engine."""
+        return (
+            self.info == other.info
+            and type(self.adapter) is type(other.adapter)
+            and self.settings.command == other.settings.command
+            and self.settings.server == other.settings.server
+            and self.settings.model == other.settings.model
         )
-        return mine == theirs
+
+    def unservable(self, problem: str, too_large: bool = False) -> "Unservable":
+        """Returns it as one that is ready to run but for this problem."""
+        return Unservable(
+            model=self.model,
+            settings=self.settings,
+            format=self.format,
+            info=self.info,
+            rank=self.rank,
+            by_speed=self.by_speed,
+            problem=problem,
+            too_large=too_large,
+            planned=self,
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unservable(_Described):
+    """A variant that can't be served now. It stays in the catalog, so that a request for it is told why."""
+
+    problem: str  # In whole sentences, with the fix.
+    too_large: bool = False  # The problem is that it can never fit in the memory budget.
+    planned: Variant | None = None  # How it would run, if it is only too large or its server is down.
+
+    @property
+    def adapter_name(self) -> str:
+        return self.planned.adapter_name if self.planned else ""
+
+
+AnyVariant = Variant | Unservable
+
+
+def as_planned(variant: AnyVariant) -> Variant | None:
+    """Returns how a variant runs or would run, for showing it. That is None if its files or its engine are missing."""
+    return variant if isinstance(variant, Variant) else variant.planned
 
 
 def environment(settings: VariantSettings) -> Mapping[str, str]:
-    return {name: value for name, value in os.environ.items() if name != "HOSTLER_API_KEY"} | dict(settings.env)
+    """Returns Hostler's own environment, without its key, and with a variant's `env` on top."""
+    inherited = {name: value for name, value in os.environ.items() if name != "HOSTLER_API_KEY"}
+    return inherited | dict(settings.env)
 
 
-def unusable(model: str, settings: VariantSettings, problem: str, kind: Format = Format.OTHER) -> Variant:
-    return Variant(model=model, settings=settings, format=settings.format or kind, problem=problem)
+def unreadable(model: str, settings: VariantSettings, problem: str) -> Unservable:
+    """Returns the variant for a program or a file that is missing or can't be read."""
+    return Unservable(model=model, settings=settings, format=settings.format or Format.OTHER, problem=problem)
 
 
-def from_command(model: str, settings: VariantSettings, command: tuple[str, ...]) -> Variant:
+def from_command(model: str, settings: VariantSettings, command: tuple[str, ...]) -> AnyVariant:
     if shutil.which(command[0], path=environment(settings).get("PATH")) is None:
-        return unusable(
-            model, settings, f"The program {command[0]} was not found, or is not executable. Check its path."
-        )
+        problem = f"The program {command[0]} was not found, or is not executable. Check its path."
+        return unreadable(model, settings, problem)
     return Variant(
         model=model,
         settings=settings,
         format=settings.format or Format.OTHER,
         adapter=Command(model=settings.model or model, args=command + settings.args, continues=settings.continues),
-        parallel=settings.parallel or DEFAULT_PARALLEL,
+        concurrency=settings.parallel or DEFAULT_PARALLEL,
         context=settings.context,
         footprint=Footprint(settings.memory or 0),
     )
 
 
-def from_file(model: str, settings: VariantSettings, info: ModelInfo, gpu: Gpu | None) -> Variant:
-    variant = Variant(model=model, settings=settings, format=info.format, info=info)
+def from_file(model: str, settings: VariantSettings, info: ModelInfo, gpu: Gpu | None) -> AnyVariant:
+    """Returns the variant for a model's files, on the engine that the settings name or else the best installed one."""
     wanted = settings.engine
     if wanted and "engine" in settings.inherited and ENGINES[wanted].format is not info.format:
-        wanted = None  # an engine set for a whole model speaks only of its own format
+        # An engine that is set for a whole model applies only to the variants of its own format.
+        wanted = None
     try:
         if settings.format not in (None, info.format) and "format" not in settings.inherited:
             raise ModelError(f"{info.path} is {info.format.upper()}, not {settings.format}. Remove `format`.")
         engine = choose_engine(info.format, info.task, wanted, environment(settings))
     except ModelError as error:
-        return replace(variant, problem=str(error))
-    return on_engine(variant, engine, info, gpu)
+        return Unservable(model=model, settings=settings, format=info.format, info=info, problem=str(error))
+    return on_engine(model, settings, engine, info, gpu)
 
 
-def on_engine(variant: Variant, kind: type[Engine], info: ModelInfo, gpu: Gpu | None) -> Variant:
-    """Where the settings give no context, the budget chooses one afterwards."""
-    settings = variant.settings
-    parallel = settings.parallel or DEFAULT_PARALLEL
+def on_engine(model: str, settings: VariantSettings, kind: type[Engine], info: ModelInfo, gpu: Gpu | None) -> Variant:
+    """Returns the variant for a model's files on this engine. Without a `context`, the budget chooses one later."""
     engine = kind(
-        model=variant.model,
+        model=model,
         info=info,
         context=0,
-        parallel=parallel,
+        parallel=settings.parallel or DEFAULT_PARALLEL,
         kv_bits=settings.kv_bits,
         args=settings.args,
         gpu=gpu,
     )
-    return variant.on(engine).with_context(settings.context or 1)
+    variant = Variant(model=model, settings=settings, format=info.format, info=info, adapter=engine)
+    return variant.with_context(settings.context or 1)

@@ -1,42 +1,75 @@
-"""The meter's arithmetic, on a clock that the test moves."""
+"""The meter's arithmetic, on a clock that the test moves, and what the metrics make of its record."""
 
 from types import SimpleNamespace
 
 import msgspec
 import pytest
 
+from hostler.fleet import Grant
 from hostler.metrics import Metrics
+from hostler.records import RecentRequests
 from hostler.relay import meter as module
 from hostler_backends.protocol.chunks import read_chunk, read_members
+from support.scheduling import group
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=100)
+    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now))
+    return clock
 
 
 def piece(delta, finish=None, tokens=None):
     usage = tokens and {"completion_tokens": tokens}
-    return read_chunk(
-        read_members(msgspec.json.encode({"choices": [{"delta": delta, "finish_reason": finish}], "usage": usage}))
-    )
+    event = {"choices": [{"delta": delta, "finish_reason": finish}], "usage": usage}
+    return read_chunk(read_members(msgspec.json.encode(event)))
+
+
+def grant(**times):
+    (worker,) = group("w", 0).workers
+    vars(worker).update(times)
+    return Grant(worker, "a reason")
+
+
+def metric_lines(record):
+    metrics = Metrics()
+    metrics.request_finished(record)
+    return metrics.render().decode().splitlines()
 
 
 @pytest.mark.parametrize("output", ["content", "reasoning_content", "tool_calls"])
 @pytest.mark.parametrize(("tokens", "speed"), [(3, 2 / 4), (4, 3 / 5)], ids=["cut at the limit", "a silent last token"])
-def test_time_to_first_token_and_speed(monkeypatch, output, tokens, speed):
-    clock = SimpleNamespace(monotonic=lambda: 100)
-    monkeypatch.setattr(module, "time", clock)
-    metrics = Metrics()
-    meter = module.Meter(metrics, "chat", "id")
-    clock.monotonic = lambda: 101
-    meter.leased(SimpleNamespace(id="w", ready_at=None, variant=SimpleNamespace(format="mlx")), waited=1)
+def test_time_to_first_token_and_speed(clock, output, tokens, speed):
+    meter = module.Meter("chat", "id")
+    clock.now = 101
+    meter.begin_try(grant(), asked_at=100, resumes=False)
     word = piece({output: "x"})
-    for now, chunk in (
-        (101, piece({"role": "assistant"})),
-        (103, word),
-        (105, word),
-        (107, word),
-        (108, piece({}, "stop", tokens)),
-    ):
-        clock.monotonic = lambda now=now: now
+    arrivals = {101: piece({"role": "assistant"}), 103: word, 105: word, 107: word, 108: piece({}, "stop", tokens)}
+    for now, chunk in arrivals.items():
+        clock.now = now
         meter.observe([chunk])
-    meter.record(None)
-    lines = metrics.render().decode().splitlines()
-    assert 'hostler_time_to_first_token_seconds_sum{format="mlx",model=""} 3.0' in lines
-    assert f'hostler_output_tokens_per_second_sum{{format="mlx",model=""}} {speed}' in lines
+    lines = metric_lines(meter.record(None))
+    assert 'hostler_time_to_first_token_seconds_sum{format="gguf",model=""} 3.0' in lines
+    assert f'hostler_output_tokens_per_second_sum{{format="gguf",model=""}} {speed}' in lines
+
+
+def test_the_phases_add_up_to_the_whole(clock):
+    meter = module.Meter("chat", "id")
+    clock.now = 110
+    meter.begin_try(grant(started_at=103, ready_at=109), asked_at=100, resumes=False)
+    clock.now = 112
+    meter.observe([piece({"content": "x"})])
+    clock.now = 117
+    recent = RecentRequests()
+    recent.add(meter.record(None))
+    assert recent.as_json()[0]["seconds"] == {"queue": 4, "load": 6, "prefill": 2, "decode": 5}
+
+
+def test_each_further_try_counts_as_a_retry_or_a_resume(clock):
+    meter = module.Meter("chat", "id")
+    for resumes in (False, False, True, True):
+        meter.begin_try(grant(), asked_at=100, resumes=resumes)
+    lines = metric_lines(meter.record(None))
+    assert 'hostler_retries_total{format="gguf",model=""} 1.0' in lines
+    assert 'hostler_resumes_total{format="gguf",model=""} 2.0' in lines

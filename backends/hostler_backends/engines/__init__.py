@@ -41,11 +41,11 @@ def choose_engine(kind: Format, task: Task, wanted: str | None, env: Mapping[str
     raise ModelError("; or ".join(fixes))
 
 
-def adapter_for_listing(model: str, owned_by: object, continues: bool) -> tuple[Adapter, Format]:
-    """Returns the adapter and the format for an attached server's model, by the `owned_by` of its model list."""
+def adapter_for_listing(model: str, owned_by: object, continues: bool) -> tuple[Adapter, Format | None]:
+    """Returns the adapter, and any format, for an attached server's model, by the `owned_by` of its model list."""
     if owned_by == "llamacpp":
         return LlamaServerAdapter(model=model, continues=continues), Format.GGUF
-    return Adapter(model=model, continues=continues), Format.OTHER
+    return Adapter(model=model, continues=continues), None
 
 
 def listing_interrupts(owned_by: object) -> bool:

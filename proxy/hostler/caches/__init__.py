@@ -1,8 +1,9 @@
-"""Which worker has read which conversation, and keeping that on the disk when the worker goes."""
+"""Which worker has read which conversation, and keeping conversations on the disk when a worker stops."""
 
-from .saver import Saver, settle
-from .slots import Slot, Slots
+from .fingerprint import PromptFingerprint
+from .prompt_cache import PromptCache
+from .saved import SavedCaches
+from .saver import SlotSaver
 from .store import Store
-from .trail import Trail
 
-__all__ = ["Saver", "Slot", "Slots", "Store", "Trail", "settle"]
+__all__ = ["PromptCache", "PromptFingerprint", "SavedCaches", "SlotSaver", "Store"]

@@ -1,143 +1,108 @@
-"""Moves one worker's conversations to the disk and back. Whatever goes wrong costs only a cold prefill."""
+"""Moves the KV cache of one engine's slots to the disk and back. Whatever goes wrong costs only a cold prefill."""
 
 import asyncio
 import logging
 import time
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hostler_backends.engines.engine import Engine
+from hostler_backends.engines.engine import CacheLayout, Engine
+from hostler_backends.protocol.engine_api import EngineApi
 
-from ..upstream.activity import BYTES_PER_TOKEN, OpenRequest
+from ..upstream.activity import OpenRequest
 from ..upstream.connection import Broken, Declined
 from ..upstream.exchange import Upstream
-from .slots import Slot, Slots
-from .store import Entry, Store
-from .trail import Trail
+from .fingerprint import PromptFingerprint
+from .saved import SavedCaches
+from .store import Entry
 
 log = logging.getLogger("hostler")
 
-_SAVE_SECONDS = 5  # for all of a worker's slots, the most recently used first
 _RESTORE_SECONDS = 30
-_FEWEST_TOKENS = 16
-_LEAST_GAIN = 48  # bytes of the prompt
-_LEAST_GAIN_BY_COPY = 2048
-
-_commits: dict[asyncio.Task[None], str] = {}  # by key. They outlast their workers, so that a swap needn't wait
+_ERASE_SECONDS = 5
 
 
-async def settle(key: str | None = None) -> None:
-    if pending := [task for task, own in _commits.items() if key in (None, own)]:
-        await asyncio.wait(pending, timeout=_RESTORE_SECONDS)
+class SlotSaver:
+    """Saves, restores and erases the slots of one running engine, by their numbers. It doesn't decide when."""
 
+    def __init__(
+        self, saved: SavedCaches, engine: Engine, layout: CacheLayout, upstream: Upstream, folder: Path, key: str
+    ) -> None:
+        """`folder` is the worker's own, where its socket is. `key` is the engine's `cache_key`."""
+        self.layout = layout
+        self.worker_name = upstream.name
+        self._saved = saved
+        self._engine = engine
+        self._api = EngineApi(upstream.client.ask)
+        self._activity = upstream.activity
+        self._folder = folder
+        self._key = key
 
-class Saver:
-    """The worker sees a cache only through a link in its own folder, `scratch`."""
+    @property
+    def is_on(self) -> bool:
+        """Whether the engine can save, and the config allows it. A reload may change the second."""
+        return self.layout.can_save and self._saved.limit > 0
 
-    def __init__(self, store: Store, engine: Engine, upstream: Upstream, slots: Slots, scratch: Path, key: str) -> None:
-        self._store, self._engine, self._upstream, self._slots = store, engine, upstream, slots
-        self._scratch, self._key = scratch, key
-
-    async def warm(self, slot: Slot, trail: Trail) -> None:
-        """Gives the slot the longest prefix of this prompt that is on the disk, or in an idle slot."""
-        if not self._saves:
-            return
-        errand = OpenRequest(False, awaited=False)  # so that the time is no silence
-        self._upstream.activity.open_requests.add(errand)
+    @contextmanager
+    def excusing_silence(self) -> Iterator[None]:
+        """Keeps the watchdog from taking the time in this block for a hang."""
+        marker = OpenRequest(awaited=False)
+        self._activity.open_requests.add(marker)
         try:
-            continues = trail.follows(slot.trail)
-            entry = None if continues else await self._best_entry(slot, trail)
-            known = entry or (slot if continues else Slot(0))
-            await self._make_room(slot, known.tokens + max(trail.size - known.trail.size, 0) * self._tokens_a_byte)
-            if entry:
-                await self._restore(slot, entry)
+            yield
         finally:
-            self._upstream.activity.open_requests.remove(errand)
+            self._activity.open_requests.remove(marker)
 
-    async def save(self, slots: list[Slot]) -> None:
+    async def entries(self) -> list[Entry]:
+        """Lists the saved caches that this engine can restore."""
+        return await self._saved.entries(self._key)
+
+    async def save(self, slot: int, fingerprint: PromptFingerprint, tokens: int, idle_seconds: float) -> None:
+        """Returns once the engine has written the file. The store finishes it in the background."""
+        name = None
+        is_written = False
         try:
-            async with asyncio.timeout(_SAVE_SECONDS):
-                for slot in sorted(slots if self._saves else (), key=lambda slot: -slot.used):
-                    if slot.unsaved and not slot.busy and slot.tokens >= _FEWEST_TOKENS:
-                        await self._save(slot)
-        except TimeoutError:
-            log.warning("%s could not save all its conversations in %d s", self._upstream.name, _SAVE_SECONDS)
-
-    @property
-    def _saves(self) -> bool:
-        return self._store.limit > 0 and self._engine.cache_layout(1).can_save
-
-    @property
-    def _tokens_a_byte(self) -> float:
-        counted = [slot for slot in self._slots.idle if slot.tokens and slot.trail.size]
-        return (
-            sum(slot.tokens for slot in counted) / sum(slot.trail.size for slot in counted)
-            if counted
-            else 1 / BYTES_PER_TOKEN
-        )
-
-    async def _best_entry(self, slot: Slot, trail: Trail) -> Entry | None:
-        has = self._slots.shared(trail) if self._engine.cache_layout(1).shares_prefixes else trail.shared(slot.trail)
-        donor = max(self._slots.idle, key=lambda each: trail.shared(each.trail), default=slot)
-        if trail.shared(donor.trail) - has >= _LEAST_GAIN_BY_COPY:
-            await self.save([donor])
-        await settle(self._key)
-        entries = await asyncio.to_thread(self._store.entries, self._key)
-        # A huge file is not worth reading for the sake of its first few tokens.
-        useful = [each for each in entries if trail.shared(each.trail) - has >= max(_LEAST_GAIN, each.trail.size / 20)]
-        return max(useful, key=lambda each: (trail.shared(each.trail), -each.trail.size), default=None)
-
-    async def _make_room(self, slot: Slot, tokens: float) -> None:
-        """In its one pool, llama-server would drop an idle slot unsaved for a prompt, and refuse a restore."""
-        for other in (
-            () if self._engine.cache_layout(1).shares_prefixes else sorted(self._slots.idle, key=lambda each: each.used)
-        ):
-            if tokens + sum(each.tokens for each in self._slots.all if each is not slot) <= self._engine.context:
-                return
-            await self.save([other])
-            if other.tokens and not other.busy:
-                other.trail, other.tokens, other.unsaved = Trail(), 0, False
-                with suppress(Broken, TimeoutError):
-                    async with asyncio.timeout(_SAVE_SECONDS):
-                        await self._upstream.client.ask(f"/slots/{other.number}?action=erase", {})
-
-    async def _save(self, slot: Slot) -> None:
-        slot.busy, slot.unsaved, name, kept = True, False, None, False
-        try:
-            name = await asyncio.to_thread(self._store.reserve, self._key, self._engine.saved_bytes(slot.tokens))
-            kept = bool((await self._ask(slot, "save", name)).get("n_saved"))  # it may have dropped it for room
+            name = await self._saved.reserve(self._key, self._engine.saved_bytes(tokens))
+            with self._linked(slot, name) as filename:
+                # The engine may have emptied the slot by itself, to make room.
+                is_written = await self._api.save_slot(slot, filename)
         except (OSError, Broken) as error:
-            log.warning("%s could not save a conversation: %s", self._upstream.name, error)
+            log.warning("%s could not save a conversation: %s", self.worker_name, error)
         finally:
-            slot.busy = False
-            if name:
-                used = time.time() - (time.monotonic() - slot.used)
-                commit = partial(self._store.commit, name, slot.trail, slot.tokens, used)
-                task = asyncio.create_task(asyncio.to_thread(commit if kept else partial(self._store.remove, name)))
-                _commits[task] = self._key
-                task.add_done_callback(_commits.pop)
+            if name and is_written:
+                self._saved.commit(name, fingerprint, tokens, used=time.time() - idle_seconds)
+            elif name:
+                self._saved.discard(name)
 
-    async def _restore(self, slot: Slot, entry: Entry) -> None:
-        """A file is deleted if it is damaged, or if it may be what broke the worker."""
-        spoilt = True
+    async def restore(self, slot: int, entry: Entry) -> None:
+        """Fills a slot from a saved cache. The file is deleted if it is damaged or may have broken the worker."""
         try:
             async with asyncio.timeout(_RESTORE_SECONDS):
-                if await asyncio.to_thread(self._store.is_sound, entry):
-                    await self._ask(slot, "restore", entry.name)
+                if await self._saved.is_intact(entry):
+                    with self._linked(slot, entry.name) as filename:
+                        await self._api.restore_slot(slot, filename)
                     return
-        except (Declined, OSError):  # which covers the timeout
-            spoilt = False
-        except Broken:
+            self._saved.discard(entry.name)
+        except (Declined, TimeoutError, OSError):
+            # The engine had no room for it, or the disk is slow or failing. The file may do another time.
             pass
-        log.warning("%s could not restore a saved conversation, and reads it afresh", self._upstream.name)
-        if spoilt:
-            await asyncio.to_thread(self._store.remove, entry.name)
+        except Broken:
+            self._saved.discard(entry.name)
+        log.warning("%s could not restore a saved conversation, and reads it afresh", self.worker_name)
 
-    async def _ask(self, slot: Slot, action: str, name: str) -> dict[str, object]:
-        link = self._scratch / f"{slot.number}-{name}.safetensors"  # mlx-lm goes by the suffix
-        link.symlink_to(self._store.file(name))
+    async def erase(self, slot: int) -> None:
+        with suppress(Broken, TimeoutError):
+            async with asyncio.timeout(_ERASE_SECONDS):
+                await self._api.erase_slot(slot)
+
+    @contextmanager
+    def _linked(self, slot: int, name: str) -> Iterator[str]:
+        """Links a saved cache into the worker's folder, the only one that it is let use, and gives the link's name."""
+        # mlx-lm chooses the file's format by this suffix.
+        link = self._folder / f"{slot}-{name}.safetensors"
+        link.symlink_to(self._saved.file(name))
         try:
-            return await self._upstream.client.ask(f"/slots/{slot.number}?action={action}", {"filename": link.name})
+            yield link.name
         finally:
             link.unlink(missing_ok=True)

@@ -1,4 +1,8 @@
-"""Saved KV caches on the disk. Any method may block, and none raises for a file that is gone or damaged."""
+"""The folder of saved KV caches.
+
+Each cache is two files: `KEY-ID.kv`, which an engine writes, and the note `KEY-ID.json`, which says what it holds. The
+note is written last, so a cache without one is unfinished. A file's modification time is when it was last used.
+"""
 
 import os
 import shutil
@@ -12,25 +16,27 @@ import msgspec
 
 from hostler_backends.models.source import cache_home
 
-from .trail import Trail
+from .fingerprint import PromptFingerprint
 
-_VERSION = 1
+_VERSION = 2  # A cache of another version is ignored, and goes when it is the least recently used.
 _MAX_FILES = 256
 _KEPT_FREE = 2 * 2**30
-_ABANDONED_SECONDS = 600
+_ABANDONED_SECONDS = 600  # An unfinished cache of this age was left by a Hostler that died.
 
 
 class Entry(msgspec.Struct, frozen=True):
-    """The note beside a cache. It is written last, so a cache without one is unfinished."""
+    """The note beside a saved cache."""
 
     version: int
     name: str
-    trail: Trail
+    fingerprint: PromptFingerprint
     tokens: int
-    checksum: int
+    checksum: int  # Of the cache's file.
 
 
 class Store:
+    """The files of the saved caches. Any method may block, and none raises for a file that is gone or damaged."""
+
     def __init__(self, limit: int = 0) -> None:
         self.folder = cache_home() / "hostler" / "caches"
         self.limit = limit
@@ -39,52 +45,47 @@ class Store:
         return self.folder / f"{name}.kv"
 
     def files(self) -> list[tuple[Path, os.stat_result]]:
-        """Least recently used first."""
+        """Lists every cache's file with its status, the least recently used first."""
         found = []
         with suppress(OSError):
             for file in self.folder.glob("*.kv"):
                 with suppress(OSError):
                     found.append((file, file.stat()))
-        return sorted(found, key=lambda each: each[1].st_mtime_ns)
+        return sorted(found, key=lambda file_and_status: file_and_status[1].st_mtime_ns)
 
     def entries(self, key: str) -> list[Entry]:
-        found = []
-        for file, _ in self.files():
-            if file.name.startswith(f"{key}-"):
-                with suppress(OSError, msgspec.DecodeError):
-                    entry = msgspec.json.decode(file.with_suffix(".json").read_bytes(), type=Entry)
-                    sound = len(entry.trail.ends) == len(entry.trail.sums) and entry.name == file.stem
-                    found += [entry] if entry.version == _VERSION and sound else []
-        return found
+        """Lists the finished caches of one key, the least recently used first."""
+        notes = [self._read_note(file.stem) for file, _ in self.files() if key_of(file.stem) == key]
+        return [note for note in notes if note]
 
     def reserve(self, key: str, size: int) -> str:
-        """The name of a new, empty and private file. Raises OSError where there is no room for that many bytes."""
+        """Makes an empty, private file and returns its name. It raises OSError if there is no room for `size` bytes."""
         if size > self.limit:
             raise OSError("it is larger than `saved_caches`")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.chmod(0o700)
         if shutil.disk_usage(self.folder).free - size < _KEPT_FREE:
             raise OSError(f"under {_KEPT_FREE >> 30} GiB of the disk would be left")
-        self.file(name := f"{key}-{uuid.uuid4().hex}").touch(0o600, exist_ok=False)
+        name = f"{key}-{uuid.uuid4().hex}"
+        self.file(name).touch(0o600, exist_ok=False)
         return name
 
-    def commit(self, name: str, trail: Trail, tokens: int, used: float) -> None:
-        """The checksum also covers a crash before the data reached the disk, so nothing waits for an fsync."""
-        note = self.file(name).with_suffix(".json")
-        for earlier in self.entries(name.partition("-")[0]):
-            if trail.follows(earlier.trail):
-                self.remove(earlier.name)
+    def commit(self, name: str, fingerprint: PromptFingerprint, tokens: int, used: float) -> None:
+        """Writes the note of a cache that an engine has written, and deletes its conversation's earlier caches."""
+        for earlier in fingerprint.continuing(self.entries(key_of(name))):
+            self.remove(earlier.name)
         try:
-            entry = Entry(_VERSION, name, trail, tokens, _checksum(self.file(name)))
+            # The checksum also catches a crash before the data reached the disk, so nothing waits for an fsync.
+            entry = Entry(_VERSION, name, fingerprint, tokens, _checksum(self.file(name)))
             os.utime(self.file(name), (used, used))
-            note.touch(0o600)
-            note.write_bytes(msgspec.json.encode(entry))
+            self._note(name).touch(0o600)
+            self._note(name).write_bytes(msgspec.json.encode(entry))
         except OSError:
             self.remove(name)
         self.trim()
 
-    def is_sound(self, entry: Entry) -> bool:
-        """Asking counts as a use."""
+    def is_intact(self, entry: Entry) -> bool:
+        """Checks a cache's file against its note. One that is intact is marked as just used."""
         with suppress(OSError):
             if _checksum(self.file(entry.name)) == entry.checksum:
                 os.utime(self.file(entry.name))
@@ -92,19 +93,41 @@ class Store:
         return False
 
     def remove(self, name: str) -> None:
-        for file in (self.file(name).with_suffix(".json"), self.file(name)):
+        for file in (self._note(name), self.file(name)):
             with suppress(OSError):
                 file.unlink()
 
     def trim(self) -> None:
-        files = self.files() if self.limit else []  # turning them off deletes nothing
-        excess, surplus = sum(stat.st_size for _, stat in files) - self.limit, len(files) - _MAX_FILES
-        for file, stat in files:
-            noted = os.path.exists(file.with_suffix(".json"))  # noqa: PTH110 - Path's can raise
-            abandoned = not noted and time.time() - stat.st_ctime > _ABANDONED_SECONDS
-            if excess > 0 or surplus > 0 or abandoned:
+        """Deletes abandoned caches, and the least recently used ones that are over the limits."""
+        if not self.limit:
+            # Turning saved caches off deletes nothing.
+            return
+        files = self.files()
+        excess_bytes = sum(status.st_size for _, status in files) - self.limit
+        excess_files = len(files) - _MAX_FILES
+        for file, status in files:
+            is_finished = os.path.exists(self._note(file.stem))  # noqa: PTH110 - Path's can raise
+            is_abandoned = not is_finished and time.time() - status.st_ctime > _ABANDONED_SECONDS
+            if excess_bytes > 0 or excess_files > 0 or is_abandoned:
                 self.remove(file.stem)
-                excess, surplus = excess - stat.st_size, surplus - 1
+                excess_bytes -= status.st_size
+                excess_files -= 1
+
+    def _note(self, name: str) -> Path:
+        return self.folder / f"{name}.json"
+
+    def _read_note(self, name: str) -> Entry | None:
+        try:
+            entry = msgspec.json.decode(self._note(name).read_bytes(), type=Entry)
+        except (OSError, msgspec.DecodeError):
+            return None
+        is_consistent = entry.name == name and len(entry.fingerprint.block_ends) == len(entry.fingerprint.checksums)
+        return entry if entry.version == _VERSION and is_consistent else None
+
+
+def key_of(name: str) -> str:
+    """Returns the cache key that a saved cache's name begins with."""
+    return name.partition("-")[0]
 
 
 def _checksum(file: Path) -> int:

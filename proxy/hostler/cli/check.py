@@ -9,7 +9,7 @@ from ..catalog import Catalog
 from ..config import Settings, load_settings
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import missing_repo
-from ..variants import Variant
+from ..variants import AnyVariant, Unservable, as_planned
 from ..web.listen import check_exposure
 from . import CommandError
 from .tables import console, table, text
@@ -40,17 +40,18 @@ def run(arguments: Namespace) -> None:
         raise CommandError("\n".join(errors))
 
 
-def _row(model_name: str, variant: Variant) -> tuple[object, ...]:
+def _row(model_name: str, variant: AnyVariant) -> tuple[object, ...]:
+    planned = as_planned(variant)
     source = variant.origin
     if missing_repo(variant):
         source += " (will be downloaded)"
     return (
         model_name,
-        ":".join(variant.pins),
-        variant.adapter.name if variant.adapter else None,
-        variant.context,
-        variant.parallel,
-        None if variant.server else variant.settings.replicas,
+        ":".join(variant.selectors),
+        variant.adapter_name or None,
+        planned.context if planned else None,
+        planned.concurrency if planned else None,
+        None if variant.settings.server else variant.settings.replicas,
         source,
     )
 
@@ -69,9 +70,9 @@ def _warnings(settings: Settings, catalog: Catalog) -> Iterator[str]:
     for folder in settings.discover or ():
         if not os.path.exists(folder):  # noqa: PTH110 - Path.exists can raise
             yield f"Warning: {folder} is missing. Mount it, or remove it from `discover`."
-    for variant in catalog.variants:
-        discovered = not variant.settings.place and not variant.server
-        if discovered and variant.problem:
+    for variant in catalog.unservable:
+        discovered = not variant.settings.place and not variant.settings.server
+        if discovered:
             yield f"Warning: {variant.label} can't be served: {variant.problem}"
 
 
@@ -82,5 +83,5 @@ def _errors(settings: Settings, catalog: Catalog) -> Iterator[str]:
     """
     for name in settings.models:
         for variant in catalog.models[name].variants:
-            if variant.problem and not variant.server and not missing_repo(variant):
+            if isinstance(variant, Unservable) and not variant.settings.server and not missing_repo(variant):
                 yield f"{variant.settings.place}: {variant.problem}"

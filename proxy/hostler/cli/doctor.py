@@ -117,13 +117,13 @@ def _check_folders(settings: Settings) -> Iterator[Finding]:
 def _check_models(settings: Settings, budget: Budget) -> Iterator[Finding]:
     """Reports what can't be served: as a failure if the config names it, and as a warning if it was discovered."""
     catalog = Assembly(settings, budget).catalog()
-    usable = [model for model in catalog.models.values() if model.usable]
+    usable = [model for model in catalog.models.values() if model.servable]
     if usable or settings.servers:
         yield Finding(OK, "models", f"{len(usable)} can be served from this machine")
     else:
         yield Finding(WARN, "models", "none can be served. Get one with `hostler pull REPO`.")
-    for variant in catalog.variants:
-        if variant.problem and not variant.server and not missing_repo(variant):
+    for variant in catalog.unservable:
+        if not variant.settings.server and not missing_repo(variant):
             level = FAIL if variant.settings.place else WARN
             yield Finding(level, "models", f"{variant.model}: {variant.problem}")
     if catalog.skipped:

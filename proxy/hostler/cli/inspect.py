@@ -17,7 +17,7 @@ from hostler_backends.models.source import Repo, parse_source, source_name
 from ..budget import Budget
 from ..config import Settings, inherit, load_settings
 from ..inventory.assembly import Assembly
-from ..variants import Variant, from_file, on_engine
+from ..variants import AnyVariant, Unservable, as_planned, from_file, on_engine
 from . import CommandError
 from .tables import console, table, text
 
@@ -40,7 +40,7 @@ def run(arguments: Namespace) -> None:
         _show(report, budget)
 
 
-def _find_variant(name: str, settings: Settings, budget: Budget) -> Variant:
+def _find_variant(name: str, settings: Settings, budget: Budget) -> AnyVariant:
     """Makes a variant from a source on the disk. If there is no such source, `name` is looked up in the catalog."""
     source = parse_source(name, Path.cwd())
     path = source.downloaded() if isinstance(source, Repo) else source
@@ -54,18 +54,20 @@ def _find_variant(name: str, settings: Settings, budget: Budget) -> Variant:
     info = describe(path)
     gpu = budget.machine.gpu
     variant = from_file(source_name(source), inherit(settings.defaults, source=source), info, gpu)
-    if variant.adapter is None:
+    if isinstance(variant, Unservable):
         # An engine's memory can be estimated even when the engine is not installed.
         engines = able_engines(info.format, info.task)
         if engines:
-            variant = on_engine(variant, engines[0], info, gpu)
+            variant = on_engine(variant.model, variant.settings, engines[0], info, gpu)
     return budget.fit([variant])[variant]
 
 
-def _report(info: ModelInfo, variant: Variant, budget: Budget, context: int | None, kv_bits: int | None) -> Report:
+def _report(info: ModelInfo, variant: AnyVariant, budget: Budget, context: int | None, kv_bits: int | None) -> Report:
     """Gathers the model's facts, and estimates its memory at the chosen settings and at the usual others."""
-    engine = variant.adapter if isinstance(variant.adapter, Engine) else None
-    context = context or variant.context or info.context_length or _CONTEXTS[0]
+    planned = as_planned(variant)
+    engine = planned.adapter if planned and isinstance(planned.adapter, Engine) else None
+    chosen_context = engine.context if engine else None
+    context = context or chosen_context or info.context_length or _CONTEXTS[0]
     kv_bits = kv_bits or variant.settings.kv_bits or 16
 
     def estimate(tokens: int, bits: int) -> dict[str, Any]:

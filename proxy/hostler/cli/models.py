@@ -10,7 +10,7 @@ from ..catalog import Catalog
 from ..config import load_settings
 from ..inventory.assembly import Assembly
 from ..status import model_status
-from ..variants import Variant
+from ..variants import AnyVariant, Unservable, as_planned
 from .tables import console, short_path, table, text
 
 _COLUMNS = ("MODEL", "FORMAT", "KIND", "WEIGHTS", "CONTEXT", "MEMORY", "FITS", "SOURCE")
@@ -39,8 +39,8 @@ def _show(catalog: Catalog, budget: Budget) -> None:
     else:
         out.print("No models were found. Get one with `hostler pull REPO`, or list their folder under `discover`.")
     out.print(f"\nThe memory budget is {budget}.")
-    for variant in catalog.variants:
-        if variant.problem and not variant.server:
+    for variant in catalog.unservable:
+        if not variant.settings.server:
             out.print(text(f"{variant.model}: {variant.problem}"))
     if catalog.skipped:
         out.print("\nSkipped:")
@@ -48,7 +48,7 @@ def _show(catalog: Catalog, budget: Budget) -> None:
         out.print(text(f"  {short_path(file.path)} {file.reason}"))
 
 
-def _row(variant: Variant) -> tuple[object, ...]:
+def _row(variant: AnyVariant) -> tuple[object, ...]:
     """Makes a variant's row. What is unknown is None, which the table shows as a dash."""
     kind = None
     weights = None
@@ -57,16 +57,17 @@ def _row(variant: Variant) -> tuple[object, ...]:
         weights = size_words(variant.info.weights_bytes)
     memory = None
     fits = None
-    memory_bytes = variant.footprint.of(1)
+    planned = as_planned(variant)
+    memory_bytes = planned.footprint.of(1) if planned else 0
     if memory_bytes:
         memory = size_words(memory_bytes)
-        fits = "no" if variant.too_large else "yes"
+        fits = "no" if isinstance(variant, Unservable) and variant.too_large else "yes"
     return (
         variant.model,
-        ":".join(variant.pins),
+        ":".join(variant.selectors),
         kind,
         weights,
-        variant.context,
+        planned.context if planned else None,
         memory,
         fits,
         short_path(variant.origin),

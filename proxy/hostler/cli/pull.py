@@ -10,7 +10,7 @@ from hostler_backends.models.source import Repo, parse_repo
 from ..budget import Budget
 from ..config import Settings, load_settings
 from ..inventory.assembly import Assembly
-from ..variants import Variant
+from ..variants import AnyVariant, Unservable
 from . import CommandError
 
 
@@ -25,13 +25,13 @@ def run(arguments: Namespace) -> None:
     variant = _variant_at(info.path, settings)
     if variant is None:
         print(f"Serve it with: hostler serve {repo}")
-    elif variant.problem:
+    elif isinstance(variant, Unservable):
         print(f"Its name is {variant.model}, but it can't be served now. {variant.problem}")
     else:
-        print(f"Ask for it as {variant.model}, or {variant.model}:{variant.pins[-1]} for exactly this build.")
+        print(f"Ask for it as {variant.model}, or {variant.model}:{variant.selectors[-1]} for exactly this build.")
 
 
-def _variant_at(path: Path, settings: Settings) -> Variant | None:
+def _variant_at(path: Path, settings: Settings) -> AnyVariant | None:
     """Finds the catalog's variant whose weights are at `path`."""
     catalog = Assembly(settings, Budget.of(settings.memory)).catalog()
     for variant in catalog.variants:

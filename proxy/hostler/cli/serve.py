@@ -100,14 +100,14 @@ def _prepare_sources(sources: list[str], settings: Settings, budget: Budget) -> 
     """
     without_models = replace(settings, models={}, discover=None)
     assembly = Assembly(with_sources(without_models, sources), budget)
-    for repo in missing_repos(assembly.catalog()):
+    for repo in missing_repos(assembly.catalog().variants):
         print(f"Downloading {repo}", file=sys.stderr)
         failure = uvloop.run(download(repo))
         if failure:
             raise CommandError(failure)
-    for variant in assembly.catalog().variants:
-        if variant.problem:
-            raise CommandError(variant.problem)
+    unservable = assembly.catalog().unservable
+    if unservable:
+        raise CommandError(unservable[0].problem)
 
 
 def _api_url(settings: Settings) -> str:
@@ -116,7 +116,7 @@ def _api_url(settings: Settings) -> str:
 
 def _greet(settings: Settings, catalog: Catalog) -> None:
     """Prints the models, the live page's address, and a request to try. Preloaded models come first."""
-    usable = [model for model in catalog.models.values() if model.usable]
+    usable = [model for model in catalog.models.values() if model.servable]
     models = sorted(usable, key=lambda model: not model.preloads)
     print(f"Models: {_model_names(models)}")
     print(f"Live page: http://{settings.listen.for_clients}/ui")
@@ -140,7 +140,7 @@ def _example_request(models: list[Model]) -> tuple[str, dict[str, object]] | Non
     """Returns the route and the body of the first example that one of the models can answer."""
     for ability, (route, fields) in _EXAMPLES.items():
         for model in models:
-            if any(variant.adapter and ability in variant.adapter.abilities for variant in model.usable):
+            if any(ability in variant.adapter.abilities for variant in model.servable):
                 return route, {"model": model.name, **fields}
     return None
 

@@ -1,42 +1,45 @@
-"""The one owner of the workers' state. Each event changes it, and then has the scheduler's plan carried out."""
+"""The fleet, which is the one owner of the workers' state.
+
+Every event is handled in the same way: it changes the state, and then the scheduler's plan is made and carried out.
+Nothing awaits in between, so a plan is never carried out on a state other than the one that it was made for.
+"""
 
 import asyncio
 import logging
 import math
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from hostler_backends.engines.adapter import Program
-from hostler_backends.process import LogTail
 
-from ..caches import Saver, Slots, Store, settle
+from ..caches import PromptCache, SavedCaches
 from ..config import Settings
 from ..errors import unavailable
 from ..upstream.exchange import Upstream
-from ..variants import Variant
-from .actions import Drain, Grant, Reject, Start, Stop, Wake
-from .keeper import Keeper
+from ..variants import AnyVariant, Variant
+from .actions import Admit, Drain, Reject, Start, Stop, Wake
+from .draft import Snapshot, reserved_bytes
+from .failures import STRIKES, count_crash, count_strike, start_error
 from .lease import Lease
+from .process_supervisor import ProcessSupervisor
 from .queue import Queue
-from .room import reserved_bytes, surplus
+from .room import surplus
 from .roster import Roster
-from .scheduler import Snapshot, plan
-from .states import SERVING, Pool, State, Ticket, Waiter, Worker
+from .scheduler import plan
+from .server_supervisor import ServerSupervisor
+from .states import SERVING, State, Worker, WorkerGroup
+from .supervisor import Supervisor
+from .tickets import Grant, Ticket, Waiter
+from .watchdog import Watchdog
 
 log = logging.getLogger("hostler")
 
-STRIKES = 3  # failed requests in a row that take a worker out of rotation
-_STABLE_SECONDS = 60  # a worker that lasted this long has its variant's failures forgotten
-_MAX_RESTARTS = 6  # after these, only a request starts a variant again, unless it is pinned
-
-
-def backoff(failures: int) -> float:
-    """Nothing after the first failure, then 1 s, doubling up to 30 s."""
-    return min(2.0 ** min(failures - 2, 5), 30) if failures > 1 else 0
-
 
 class Observer(Protocol):
+    """Who is told what happens to the workers that Hostler starts."""
+
     def worker_started(self, worker: Worker) -> None: ...
     def worker_loaded(self, worker: Worker, seconds: float) -> None: ...
     def worker_evicted(self, worker: Worker) -> None: ...
@@ -45,16 +48,18 @@ class Observer(Protocol):
 
 class Fleet:
     def __init__(self, observer: Observer, settings: Settings, budget_bytes: int) -> None:
-        self.store = Store()
-        self.configure(settings, budget_bytes)
-        self._roster = Roster(self.hung)
-        self.workers, self.speeds = self._roster.workers, self._roster.speeds
-        self._queue = Queue()
-        self.waiters = self._queue.waiters
         self._observer = observer
-        self._keepers: dict[Worker, Keeper] = {}
+        self._roster = Roster()
+        self._queue = Queue()
+        self._supervisors: dict[Worker, Supervisor] = {}
+        self._watchdogs: dict[Worker, Watchdog] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at = math.inf
+        self.workers = self._roster.workers
+        self.speeds = self._roster.speeds
+        self.waiters = self._queue.waiters
+        self.saved_caches = SavedCaches()
+        self.configure(settings, budget_bytes)
 
     @property
     def reserved_bytes(self) -> int:
@@ -65,74 +70,109 @@ class Fleet:
         return bool(self.waiters) or any(worker.in_flight for worker in self.workers.values())
 
     @property
-    def troubled(self) -> set[tuple[str, str]]:
-        """The models and formats whose failures still stand: they were not unloaded since, nor left the catalog."""
-        pools = (pool for pool in self._roster.pools.values() if pool.failures)
-        return {(pool.variant.model, pool.variant.format) for pool in pools}
+    def crashed_variants(self) -> set[tuple[str, str]]:
+        """The model and format of each variant that has lost a worker, and has not been unloaded or removed since."""
+        return {(group.variant.model, group.variant.format) for group in self._roster.groups.values() if group.failures}
 
     def redact(self, text: str) -> str:
         return self._settings.redact(text)
 
-    def lease(self, ticket: Ticket) -> Lease:
-        return Lease(self, ticket)
+    def running(self, variants: Sequence[AnyVariant]) -> list[Worker]:
+        """Returns the processes of these variants that take requests."""
+        groups = self._roster.groups_of(variants)
+        return [worker for group in groups for worker in group.workers if worker.state is State.READY and worker.pid]
+
+    # Following the config and the catalog
 
     def configure(self, settings: Settings, budget_bytes: int) -> None:
-        """It takes full effect with the next `sync`."""
-        self._settings, self.budget_bytes, self.keys = settings, budget_bytes, settings.keys
-        self.store.limit = settings.saved_caches
+        """Takes new settings, which have their full effect with the next `sync`."""
+        self._settings = settings
+        self.budget_bytes = budget_bytes
+        self.saved_caches.set_limit(settings.saved_caches)
 
-    def sync(self, variants: Iterable[Variant]) -> None:
-        """Adopts a catalog."""
-        self._roster.adopt(variants)
+    def sync(self, variants: Iterable[AnyVariant]) -> None:
+        """Adopts a catalog's variants. The workers of those that changed or went finish their requests and stop."""
+        is_up: dict[Variant, bool] = {}
+        for variant in variants:
+            if isinstance(variant, Variant):
+                is_up[variant] = True
+            elif variant.planned and not variant.planned.managed:
+                # A server that is down keeps its worker, so that the status and the metrics show it as down.
+                is_up[variant.planned] = False
+        left_over = self._roster.adopt(is_up)
+        for worker in left_over:
+            self._roster.drain(worker)
         for worker in surplus(self._roster.active, self.budget_bytes):
             self._roster.drain(worker)
+        for worker in left_over:
+            # A server holds no memory here, so its worker goes at once, and its successor can have its id.
+            if not worker.variant.managed:
+                self._stop(worker)
+        for variant, group in self._roster.groups.items():
+            if not variant.managed:
+                self._follow_server(group, is_up[variant])
         self._replan()
 
-    def running(self, variants: Sequence[Variant]) -> list[Worker]:
-        """The processes of these variants that take requests."""
-        pools = self._roster.pools_of(variants)
-        return [worker for pool in pools for worker in pool.workers if worker.state is State.READY and worker.pid]
+    def _follow_server(self, group: WorkerGroup, is_up: bool) -> None:
+        worker = group.workers[0] if group.workers else self._add_worker(group, State.DOWN)
+        if not is_up or worker.state is State.DOWN:
+            worker.strikes = 0
+            worker.become(State.READY if is_up else State.DOWN)
+
+    # Loading and unloading
 
     async def load(self, variants: Sequence[Variant], keep_alive: float | None = None) -> Worker:
-        """Waits its turn like a request, unless one of the variants is running."""
-        worker = next(iter(self.running(variants)), None)
-        if worker is None:
-            worker = await self.acquire(Ticket(time.monotonic(), variants))
-            self.release(worker, None)
-        worker.last_used, worker.keep_alive = time.monotonic(), keep_alive
+        """Returns a ready worker of one of the variants. Unless one is running, it waits its turn as a request does."""
+        running = self.running(variants)
+        if running:
+            worker = running[0]
+        else:
+            worker = (await self.acquire(Ticket(time.monotonic(), variants))).worker
+            self.release(worker, succeeded=None)
+        worker.last_used = time.monotonic()
+        worker.keep_alive = keep_alive
         self._replan()
         return worker
 
-    async def unload(self, variants: Sequence[Variant]) -> list[Worker]:
-        """Returns when their requests have finished and their workers have exited."""
-        pools = [pool for pool in self._roster.pools_of(variants) if pool.managed]
-        workers = [worker for pool in pools for worker in pool.workers]
-        for pool in pools:
-            pool.wanted = pool.failures = 0
+    async def unload(self, variants: Sequence[AnyVariant]) -> list[Worker]:
+        """Stops the variants' processes. It returns them when their requests have finished and they have exited."""
+        workers = []
+        for group in self._roster.groups_of(variants):
+            if group.variant.managed:
+                group.wanted = 0
+                group.failures = 0
+                workers += group.workers
         for worker in workers:
             self._roster.drain(worker)
+        supervisors = [self._supervisors[worker] for worker in workers]
         self._replan()
-        if workers:
-            await asyncio.wait([self._keepers[worker].task for worker in workers])
+        for supervisor in supervisors:
+            await supervisor.wait_until_ended()
         return workers
 
     async def close(self) -> None:
         """Stops every worker, busy or not."""
         self.sync([])
-        for worker in list(self._keepers):
+        supervisors = dict(self._supervisors)
+        for worker in supervisors:
             self._stop(worker)
-        await asyncio.gather(*(keeper.task for keeper in self._keepers.values()), return_exceptions=True)
-        await settle()
+        for supervisor in supervisors.values():
+            await supervisor.wait_until_ended()
+        await self.saved_caches.settle()
 
     # Leases
 
-    async def acquire(self, ticket: Ticket) -> Worker:
-        waiter = Waiter(ticket, self._roster.pools_of(ticket.variants))
-        if not waiter.pools:
+    def lease(self, ticket: Ticket) -> Lease:
+        return Lease(self, ticket)
+
+    async def acquire(self, ticket: Ticket) -> Grant:
+        waiter = Waiter(ticket, self._roster.groups_of(ticket.variants))
+        if not waiter.groups:
             raise unavailable("shutting_down", "Hostler is shutting down.")
         outcome = self._queue.join(waiter)
         self._replan()
-        if not outcome.done() and not ticket.tried:
+        # A retry was let in once already, so it is not turned away now.
+        if not outcome.done() and not ticket.avoided_workers:
             self._queue.reject_if_full(waiter, self._settings.max_queue)
         try:
             return outcome.result() if outcome.done() else await asyncio.shield(outcome)
@@ -140,164 +180,203 @@ class Fleet:
             if not outcome.done():
                 self._queue.withdraw(waiter)
                 self._replan()
-            elif outcome.exception() is None:  # granted in the same instant
-                self.release(outcome.result(), None)
+            elif outcome.exception() is None:
+                # It was admitted in the same instant.
+                self.release(outcome.result().worker, succeeded=None)
             raise
 
     def release(self, worker: Worker, succeeded: bool | None) -> None:
-        """`succeeded` is None when the request says nothing about the worker."""
+        """Ends a request on a worker. `succeeded` is None if the request says nothing about the worker."""
         worker.in_flight -= 1
         worker.exclusive = False
-        worker.last_used = now = time.monotonic()
+        worker.last_used = time.monotonic()
         if succeeded:
-            worker.strikes = worker.trial_at = 0
+            worker.strikes = 0
+            worker.trial_at = 0
         elif succeeded is False:
-            worker.strikes += 1
-            worker.trial_at = max(worker.trial_at, now + backoff(worker.strikes - STRIKES + 2))
-        if worker.state in SERVING:
-            if succeeded is False and worker.pool.managed:
-                self._check(worker)
-            else:
-                self._serve(worker)
+            count_strike(worker, worker.last_used)
+        if worker.state in SERVING and succeeded is False:
+            self._check(worker)
+        elif worker.state in SERVING:
+            self._serve(worker)
         self._replan()
 
-    # Reports from the keepers, the watchdogs and the inventory
+    # The supervisors' reports. `Reports` in supervisor.py says what each means.
 
-    def spawned(self, worker: Worker, pid: int, upstream: Upstream) -> None:
-        worker.pid, worker.upstream = pid, upstream
+    def connected(self, worker: Worker, upstream: Upstream, pid: int | None = None) -> None:
+        worker.upstream = upstream
+        worker.pid = pid
 
-    def equipped(self, worker: Worker, batch: int, slots: Slots, saver: Saver) -> None:
-        worker.batch, worker.slots, worker.saver = batch, slots, saver
+    def equipped(self, worker: Worker, concurrency: int, cache: PromptCache) -> None:
+        worker.reported_concurrency = concurrency
+        worker.cache = cache
 
     def became_ready(self, worker: Worker) -> None:
-        if worker.state is State.STARTING:
-            now, pool = time.monotonic(), worker.pool
-            log.info("%s is ready after %.1f s", worker.id, now - worker.last_used, extra=worker.about)
-            self._observer.worker_loaded(worker, now - worker.last_used)
-            worker.become(State.READY)
-            worker.ready_at = worker.last_used = now
-            pool.start_error = None
-            pool.wanted = max(pool.wanted, sum(other.ready_at is not None for other in pool.workers))
-            self._replan()
+        if worker.state is not State.STARTING:
+            return
+        now = time.monotonic()
+        log.info("%s is ready after %.1f s", worker.id, now - worker.started_at, extra=worker.log_fields)
+        self._observer.worker_loaded(worker, now - worker.started_at)
+        worker.become(State.READY)
+        worker.ready_at = now
+        worker.last_used = now
+        group = worker.group
+        group.start_error = None
+        # From now on it is replaced if it crashes.
+        group.wanted = max(group.wanted, sum(1 for other in group.workers if other.ready_at is not None))
+        self._replan()
 
-    def doubted(self, worker: Worker) -> None:
+    def missed_probe(self, worker: Worker) -> None:
         if worker.state in SERVING:
             self._check(worker)
             self._replan()
 
-    def checked(self, worker: Worker, sound: bool) -> None:
-        if worker.state is State.CHECKING:
-            if sound:
-                self._serve(worker)
-            else:
-                worker.faulty = True
-                worker.become(State.DRAINING)
-            self._replan()
-
-    def hung(self, worker: Worker) -> None:
-        """Its requests fail, and go on elsewhere. The last one's release has a process stopped."""
-        stall = f"showed no progress for its `stall_timeout` of {worker.variant.settings.stall_timeout:g} s"
-        log.warning("%s %s", worker.id, stall, extra=worker.about)
-        if not worker.pool.managed:
-            worker.strikes = max(worker.strikes, STRIKES - 1)
-        elif worker.state is not State.STOPPING:
-            worker.faulty = True
-            worker.become(State.DRAINING)
-        worker.upstream.client.give_up(stall)
-
-    def unanswered(self, workers: Sequence[Worker], seconds: float) -> None:
-        """Their busy server gave no model list. If it shows no progress either, new requests avoid it for so long."""
-        if all(self._roster.watchdogs[worker].is_silent for worker in workers if worker.in_flight):
-            for worker in (each for each in workers if each.state in SERVING):
-                worker.strikes, worker.trial_at = max(worker.strikes, STRIKES), time.monotonic() + seconds
-                if worker.state is State.READY:
-                    log.warning("%s has gone silent, and is out of rotation", worker.id, extra=worker.about)
-                    worker.become(State.FAILING)
-            self._replan()
+    def checked(self, worker: Worker, works: bool) -> None:
+        if worker.state is not State.CHECKING:
+            return
+        if works:
+            self._serve(worker)
+        else:
+            self._condemn(worker)
+        self._replan()
 
     def ending(self, worker: Worker) -> None:
         worker.become(State.STOPPING)
 
-    def ended(self, worker: Worker, fault: str | None, output: LogTail) -> None:
-        del self._keepers[worker]
+    def ended(self, worker: Worker, fault: str | None = None, last_output: Sequence[str] = ()) -> None:
+        del self._supervisors[worker]
+        del self._watchdogs[worker]
         self._roster.remove(worker)
         if fault:
-            self._record_failure(worker, fault, output)
-        else:
-            log.info("%s has stopped", worker.id, extra=worker.about)
-        self._roster.rest(worker.pool)
+            self._record_crash(worker, fault, last_output)
+        elif worker.variant.managed:
+            log.info("%s has stopped", worker.id, extra=worker.log_fields)
+        self._roster.deactivate_if_empty(worker.group)
         self._replan()
 
-    def _record_failure(self, worker: Worker, fault: str, output: LogTail) -> None:
-        pool, now = worker.pool, time.monotonic()
-        stable = worker.ready_at is not None and now - worker.ready_at > _STABLE_SECONDS
-        pool.failures = 1 if stable else pool.failures + 1
-        pool.failed_at = now
-        pool.start_at = now + backoff(pool.failures + (worker.ready_at is None))
-        if pool.failures > _MAX_RESTARTS and not pool.variant.settings.pinned:
-            pool.wanted = min(pool.wanted, len(pool.workers))
+    def _record_crash(self, worker: Worker, fault: str, last_output: Sequence[str]) -> None:
+        now = time.monotonic()
+        count_crash(worker, now)
         self._observer.worker_lost(worker)
-        if worker.ready_at is None:  # only now is its output sure to hold no prompt
-            lines = "".join(f"\n{line}" for line in output.last(12))
-            message = f"{worker.id} can't start: it {fault}.{' Its last output:' if lines else ''}{lines}"
-            message = self.redact(message)
-            pool.start_error = unavailable("worker_start_failed", message, math.ceil(pool.start_at - now))
-            log.error("%s", message, extra=worker.about)
-        else:
-            log.warning("%s %s", worker.id, fault, extra=worker.about)
+        if worker.ready_at is not None:
+            log.warning("%s %s", worker.id, fault, extra=worker.log_fields)
+            return
+        error = start_error(worker, fault, last_output, now)
+        worker.group.start_error = replace(error, message=self.redact(error.message))
+        log.error("%s", worker.group.start_error, extra=worker.log_fields)
 
-    # Carrying plans out. Nothing here awaits.
+    # The watchdogs' and the inventory's reports
+
+    def hung(self, worker: Worker) -> None:
+        """Fails the requests of a worker that has hung, so that they go on elsewhere."""
+        stall = f"showed no progress for its `stall_timeout` of {worker.variant.settings.stall_timeout:g} s"
+        log.warning("%s %s", worker.id, stall, extra=worker.log_fields)
+        if not worker.variant.managed:
+            # A server can't be restarted. The first of its requests to fail now takes it out of rotation.
+            worker.strikes = max(worker.strikes, STRIKES - 1)
+        elif worker.state is not State.STOPPING:
+            self._condemn(worker)
+        worker.upstream.client.give_up(stall)
+
+    def server_did_not_list(self, workers: Sequence[Worker], seconds: float) -> None:
+        """Takes a busy server that gave no model list out of rotation for so long, if it shows no progress either."""
+        if not all(self._watchdogs[worker].is_silent for worker in workers if worker.in_flight):
+            return
+        for worker in workers:
+            if worker.state is State.READY:
+                log.warning("%s has gone silent, and is out of rotation", worker.id, extra=worker.log_fields)
+            if worker.state in SERVING:
+                worker.strikes = max(worker.strikes, STRIKES)
+                worker.trial_at = time.monotonic() + seconds
+                worker.become(State.FAILING)
+        self._replan()
+
+    # Carrying plans out
 
     def _replan(self) -> None:
         now = time.monotonic()
-        for action in plan(
-            Snapshot(self.waiters, self._roster.active, self.budget_bytes, self._settings.swap_after), now
-        ):
+        snapshot = Snapshot(self.waiters, self._roster.active, self.budget_bytes, self._settings.swap_after)
+        for action in plan(snapshot, now):
             match action:
-                case Grant(waiter, worker, reason):
-                    worker.in_flight += 1
-                    worker.exclusive, worker.last_used = waiter.ticket.alone, now
-                    worker.keep_alive, waiter.ticket.reason = waiter.ticket.keep_alive, reason
-                    self._roster.watchdogs[worker].watch()
-                    self._queue.grant(waiter, worker)
+                case Admit(waiter, grant):
+                    self._admit(waiter, grant, now)
                 case Reject(waiter, error):
                     self._queue.reject(waiter, error)
-                case Start(pool):
-                    self._start(pool)
+                case Start(group):
+                    self._start(group)
                 case Drain(worker):
-                    log.info("%s makes room for another model", worker.id, extra=worker.about)
+                    log.info("%s makes room for another model", worker.id, extra=worker.log_fields)
                     self._observer.worker_evicted(worker)
                     self._roster.drain(worker)
                 case Stop(worker):
                     self._stop(worker)
-                case Wake(at) if at < self._wake_at:
-                    if self._timer:
-                        self._timer.cancel()
-                    self._timer, self._wake_at = asyncio.get_running_loop().call_later(at - now + 0.001, self._wake), at
+                case Wake(at):
+                    self._wake_by(at, now)
+
+    def _admit(self, waiter: Waiter, grant: Grant, now: float) -> None:
+        worker = grant.worker
+        worker.in_flight += 1
+        worker.exclusive = waiter.ticket.alone
+        worker.keep_alive = waiter.ticket.keep_alive
+        worker.last_used = now
+        self._watchdogs[worker].watch()
+        self._queue.admit(waiter, grant)
+
+    def _wake_by(self, at: float, now: float) -> None:
+        """Makes sure of a plan at that time or sooner. A plan that comes too soon only asks again."""
+        if at >= self._wake_at:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._wake_at = at
+        # The loop's timers may fire up to a millisecond early.
+        self._timer = asyncio.get_running_loop().call_later(at - now + 0.001, self._wake)
 
     def _wake(self) -> None:
-        self._timer, self._wake_at = None, math.inf
+        self._timer = None
+        self._wake_at = math.inf
         self._replan()
 
-    def _start(self, pool: Pool) -> None:
-        program = pool.variant.adapter
-        assert isinstance(program, Program)
-        worker = self._roster.add(pool, State.STARTING)
-        log.info("%s is starting: %s on %s", worker.id, pool.variant.origin, program.name, extra=worker.about)
-        self._keepers[worker] = Keeper(worker, program, self)
+    def _start(self, group: WorkerGroup) -> None:
+        worker = self._add_worker(group, State.STARTING)
+        variant = group.variant
+        log.info("%s is starting: %s on %s", worker.id, variant.origin, variant.adapter.name, extra=worker.log_fields)
         self._observer.worker_started(worker)
+
+    def _add_worker(self, group: WorkerGroup, state: State) -> Worker:
+        worker = self._roster.add(group, state)
+        supervisor = self._supervisor_for(worker)
+        self._supervisors[worker] = supervisor
+        self._watchdogs[worker] = Watchdog(worker, supervisor, self.hung)
+        supervisor.start()
+        return worker
+
+    def _supervisor_for(self, worker: Worker) -> Supervisor:
+        variant = worker.variant
+        if variant.server:
+            return ServerSupervisor(worker, variant.server, self)
+        assert isinstance(variant.adapter, Program)
+        return ProcessSupervisor(worker, variant.adapter, self, self.saved_caches, self._settings.keys)
 
     def _stop(self, worker: Worker) -> None:
         self._roster.drain(worker)
         worker.become(State.STOPPING)
-        self._keepers[worker].stop()
+        self._supervisors[worker].stop()
 
     def _check(self, worker: Worker) -> None:
         worker.become(State.CHECKING)
-        self._keepers[worker].check()
+        self._supervisors[worker].check()
+
+    def _condemn(self, worker: Worker) -> None:
+        """Has a worker stopped as soon as its requests have ended. That counts as a crash, so it is replaced."""
+        worker.faulty = True
+        worker.become(State.DRAINING)
 
     def _serve(self, worker: Worker) -> None:
-        state = State.READY if worker.strikes < STRIKES else State.FAILING
-        if state is State.FAILING and worker.strikes == STRIKES and worker.state is not state:
+        """Puts a worker in rotation, or takes it out if it has too many strikes."""
+        if worker.strikes < STRIKES:
+            worker.become(State.READY)
+            return
+        if worker.strikes == STRIKES and worker.state is not State.FAILING:
             log.warning("%s failed %d requests in a row, and is out of rotation until a trial", worker.id, STRIKES)
-        worker.become(state)
+        worker.become(State.FAILING)

@@ -1,33 +1,37 @@
-"""A request's place on a worker."""
+"""A request's hold on a worker."""
 
 from typing import Protocol
 
 from ..errors import Culprit, HostlerError
-from .states import Ticket, Worker
+from .states import Worker
+from .tickets import Grant, Ticket
 
 
 class Lender(Protocol):
-    async def acquire(self, ticket: Ticket) -> Worker: ...
+    """The part of the fleet that a lease uses."""
+
+    async def acquire(self, ticket: Ticket) -> Grant: ...
+
     def release(self, worker: Worker, succeeded: bool | None) -> None: ...
 
 
 class Lease:
-    """It is released exactly once, and the way that its block ends is the worker's verdict."""
+    """Waits for a worker on entry, and releases it on exit. How the block ended counts for or against the worker."""
 
     def __init__(self, fleet: Lender, ticket: Ticket) -> None:
-        self._fleet, self._ticket = fleet, ticket
+        self._fleet = fleet
+        self._ticket = ticket
 
-    async def __aenter__(self) -> Worker:
-        ticket = self._ticket
-        self._worker = await self._fleet.acquire(ticket)
-        ticket.slot = self._worker.slots.take(ticket.trail) if ticket.trail else None
-        return self._worker
+    async def __aenter__(self) -> Grant:
+        grant = await self._fleet.acquire(self._ticket)
+        self._worker = grant.worker
+        return grant
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        slot, trail, refused = self._ticket.slot, self._ticket.trail, isinstance(error, HostlerError)
-        if slot and trail:
-            slot.busy = False
-            if not refused:  # what a cancelled request has read is there too
-                slot.trail, slot.unsaved = trail, not self._ticket.disposable
-        at_fault = isinstance(error, HostlerError) and error.culprit is Culprit.WORKER
-        self._fleet.release(self._worker, True if error is None else False if at_fault else None)
+        # A client that left, or a request that was itself at fault, says nothing about the worker.
+        succeeded = None
+        if error is None:
+            succeeded = True
+        elif isinstance(error, HostlerError) and error.culprit is Culprit.WORKER:
+            succeeded = False
+        self._fleet.release(self._worker, succeeded)

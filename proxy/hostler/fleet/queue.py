@@ -1,40 +1,44 @@
-"""The requests that wait for a worker, first come first."""
+"""The one queue of requests that wait for a worker, in order of arrival."""
 
 import asyncio
 from bisect import insort
 from dataclasses import replace
 
 from ..errors import Culprit, HostlerError
-from .states import Waiter, Worker
+from .tickets import Grant, Waiter
 
 
 class Queue:
-    """Each waiter leaves it exactly once: granted, rejected or withdrawn."""
+    """The waiters, each with the future of its outcome. A waiter leaves once: admitted, rejected or withdrawn."""
 
     def __init__(self) -> None:
         self.waiters: list[Waiter] = []
-        self._outcomes: dict[Waiter, asyncio.Future[Worker]] = {}
+        self._outcomes: dict[Waiter, asyncio.Future[Grant]] = {}
 
-    def join(self, waiter: Waiter) -> asyncio.Future[Worker]:
+    def join(self, waiter: Waiter) -> asyncio.Future[Grant]:
         insort(self.waiters, waiter, key=lambda each: each.ticket.arrived)
         self._outcomes[waiter] = asyncio.get_running_loop().create_future()
         return self._outcomes[waiter]
 
-    def withdraw(self, waiter: Waiter) -> asyncio.Future[Worker]:
+    def withdraw(self, waiter: Waiter) -> asyncio.Future[Grant]:
         self.waiters.remove(waiter)
         return self._outcomes.pop(waiter)
 
-    def grant(self, waiter: Waiter, worker: Worker) -> None:
-        self.withdraw(waiter).set_result(worker)
+    def admit(self, waiter: Waiter, grant: Grant) -> None:
+        self.withdraw(waiter).set_result(grant)
 
     def reject(self, waiter: Waiter, error: HostlerError) -> None:
-        self.withdraw(waiter).set_exception(replace(error))  # a copy, or one error would collect every traceback
+        # Each gets a copy, or one error would collect the tracebacks of all.
+        self.withdraw(waiter).set_exception(replace(error))
 
     def reject_if_full(self, waiter: Waiter, limit: int) -> None:
-        pool = waiter.pools[0]
-        model, slots = pool.variant.model, (pool.variant.parallel or 0) * pool.variant.settings.replicas
-        # A cold model takes as many as a warm one.
-        unused = max(slots - sum(worker.in_flight for worker in pool.workers), 0)
-        if sum(other.pools[0].variant.model == model for other in self.waiters) > limit + unused:
+        """Rejects a new waiter if more than `limit` wait for its model."""
+        group = waiter.groups[0]
+        model = group.variant.model
+        # Requests that will run as soon as the model has loaded don't count, so a cold model takes as many as a warm.
+        capacity = (group.variant.concurrency or 0) * group.variant.settings.replicas
+        unused_capacity = max(capacity - sum(worker.in_flight for worker in group.workers), 0)
+        waiting = sum(1 for other in self.waiters if other.groups[0].variant.model == model)
+        if waiting > limit + unused_capacity:
             message = f"{limit} requests are waiting for {model}. Try again, or raise `max_queue`."
             self.reject(waiter, HostlerError(429, "queue_full", message, Culprit.NOBODY, retry_after=1))

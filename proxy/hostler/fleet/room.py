@@ -1,135 +1,157 @@
-"""The scheduler's memory half: which of the wished-for workers may start, and who must leave for them."""
+"""The last step of a plan: which of the workers that were asked for get memory, and which must leave for them.
+
+An evicted worker frees its memory only when it has exited, which may be after a long reply. So there are two accounts.
+The memory that will be free once all who are leaving have exited decides whether more must leave. The memory that is
+free now decides whether a worker can start yet.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection
 
-from .actions import Action, Drain, Start
-from .states import LEAVING, SERVING, Pool, State, Worker
+from .actions import Action, Drain, Start, Stop
+from .draft import Draft, StartRequest, reserved_bytes
+from .states import LEAVING, SERVING, State, Worker, WorkerGroup
 
-_PAUSE = 0.25  # seconds
-_EVICTABLE = (*SERVING, State.CHECKING)  # one that is loading is counted, and is no victim
-
-
-@dataclass(slots=True)
-class Wish:
-    pool: Pool
-    since: float  # when it began to wait for memory; infinity for a worker that nobody needs, which evicts nothing
-
-
-def reserved_bytes(pools: Iterable[Pool]) -> int:
-    """From before a worker's spawn until after its exit."""
-    return sum(pool.variant.footprint.of(len(pool.workers)) for pool in pools)
-
-
-def pinned_bytes(pools: Iterable[Pool]) -> int:
-    return sum(pool.variant.footprint.of(pool.staying) for pool in pools if pool.variant.settings.pinned)
-
-
-def surplus(pools: Collection[Pool], budget: int) -> list[Worker]:
-    """The workers that a lowered `replicas` or `memory` has no place for: the least recently used, pinned ones last."""
-    sizes = Counter({pool: pool.staying for pool in pools})
-    workers = [worker for pool in pools for worker in pool.workers if worker.state not in LEAVING]
-    workers.sort(key=lambda worker: (worker.variant.settings.pinned, worker.last_used))
-    leaving = []
-
-    def over_replicas(pool: Pool) -> bool:
-        return sizes[pool] > pool.variant.settings.replicas
-
-    def over_budget(pool: Pool) -> bool:
-        frees = _step(pool, sizes[pool] - 1) > 0
-        return frees and sum(each.variant.footprint.of(size) for each, size in sizes.items()) > budget
-
-    for too_many in (over_replicas, over_budget):
-        for worker in workers:
-            if worker not in leaving and too_many(worker.pool):
-                sizes[worker.pool] -= 1
-                leaving.append(worker)
-    return leaving
+_GAP_BETWEEN_REQUESTS = 0.25  # In seconds. A client that sends one request after another is back within this time.
+_EVICTABLE = (*SERVING, State.CHECKING)  # A worker that is still loading is never evicted.
 
 
 class Room:
-    """Two accounts: the memory that is free now, and what will be free once those who are leaving have exited."""
+    """The memory accounts of one plan."""
 
-    def __init__(
-        self, pools: Iterable[Pool], stopped: set[Worker], budget: int, swap_after: float, due: Callable[[float], bool]
-    ) -> None:
-        self._pools, self._swap_after, self._due = list(pools), swap_after, due
-        self._sizes = Counter({pool: len(pool.workers) for pool in self._pools})
-        self._staying = Counter({pool: pool.staying for pool in self._pools})
-        self._free = budget - reserved_bytes(self._pools)
-        self._free_soon = budget - sum(pool.variant.footprint.of(size) for pool, size in self._staying.items())
-        self._victims: set[Worker] = set()
-        for worker in stopped:  # by this same plan
-            if worker.state not in LEAVING:
-                self._evict(worker)
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        groups = draft.snapshot.groups
+        self._workers_now = Counter({group: len(group.workers) for group in groups})
+        self._workers_later = Counter({group: group.staying for group in groups})
+        self._free_now = draft.snapshot.budget - reserved_bytes(groups)
+        self._free_later = draft.snapshot.budget - _bytes_of(self._workers_later)
+        self._leaving: set[Worker] = set()  # By this plan.
+        for action in draft.actions:
+            if isinstance(action, Stop) and action.worker.state not in LEAVING:
+                self._count_as_leaving(action.worker)
 
-    def allot(self, wishes: list[Wish], busy: Callable[[Worker], bool]) -> list[Action]:
-        """The longest wait goes first. A later wish may pass it only with memory that it doesn't need."""
+    def allot(self) -> list[Action]:
+        """Returns the drains and the starts for the plan's start requests."""
         actions: list[Action] = []
-        for wish in sorted(wishes, key=lambda wish: (wish.since, not wish.pool.variant.settings.pinned)):
-            pool = wish.pool
-            cost, cost_soon = _step(pool, self._sizes[pool]), _step(pool, self._staying[pool])
-            if cost and cost_soon > self._free_soon:
-                if wish.since == math.inf:
-                    continue
-                overdue = self._due(wish.since + self._swap_after)
-                victims = self._choose(wish, cost_soon - self._free_soon, busy, overdue)
-                if not (victims or overdue):
-                    continue
-                actions += map(self._evict, victims)  # with none, its claim still keeps later wishes out
-            self._staying[pool] += 1
-            self._free_soon -= cost_soon
-            if not cost or (cost <= self._free and self._free_soon >= 0):
-                self._sizes[pool] += 1
-                self._free -= cost
-                actions.append(Start(pool))
+        for request in sorted(self._draft.start_requests, key=_urgency):
+            actions += self._allot_one(request)
         return actions
 
-    def _choose(self, wish: Wish, shortfall: int, working: Callable[[Worker], bool], overdue: bool) -> list[Worker]:
-        """Idle workers first, least recently used first. None at all unless they make enough room."""
+    def _allot_one(self, request: StartRequest) -> list[Action]:
+        group = request.group
+        cost_now = _cost_of_one_more(group, self._workers_now[group])
+        cost_later = _cost_of_one_more(group, self._workers_later[group])
+        actions: list[Action] = []
+        if cost_now and cost_later > self._free_later:
+            if request.waiting_since is None:
+                return []
+            is_overdue = self._draft.is_due(request.waiting_since + self._draft.snapshot.swap_after)
+            victims = self._choose_victims(request, cost_later - self._free_later, request.waiting_since, is_overdue)
+            # An overdue request claims its memory even if nobody can be evicted yet, to keep later requests out.
+            if not (victims or is_overdue):
+                return []
+            for victim in victims:
+                self._count_as_leaving(victim)
+                actions.append(Drain(victim))
+        self._workers_later[group] += 1
+        self._free_later -= cost_later
+        # It must fit now, and must not take what an earlier request is waiting for.
+        if cost_now == 0 or (cost_now <= self._free_now and self._free_later >= 0):
+            self._workers_now[group] += 1
+            self._free_now -= cost_now
+            actions.append(Start(group))
+        return actions
 
-        def busy(worker: Worker) -> bool:
-            """One that served during this wait has another client, which is often just between two requests."""
-            return working(worker) or (worker.last_used > wish.since and not self._due(worker.last_used + _PAUSE))
+    def _choose_victims(self, request: StartRequest, shortfall: int, since: float, is_overdue: bool) -> list[Worker]:
+        """Chooses whom to evict: idle before busy, the least recently used first, and none unless that is enough."""
+        is_busy = {}
+        for worker in self._evictable_for(request.group):
+            if not self._is_busy(worker, since):
+                is_busy[worker] = False
+            elif is_overdue and self._has_had_its_turn(worker):
+                is_busy[worker] = True
+        victims: list[Worker] = []
+        for worker in sorted(is_busy, key=lambda each: (is_busy[each], each.last_used)):
+            victims.append(worker)
+            if self._freed_by(victims) >= shortfall:
+                return self._without_needless(victims, shortfall)
+        return []
 
-        workers = (
-            w for other in self._pools if other is not wish.pool for w in other.workers if w not in self._victims
-        )
-        candidates = [
-            worker
-            for worker in workers
-            if worker.state in _EVICTABLE and not worker.variant.settings.pinned and self._freed([worker])
-            # A busy worker gets a turn as long as the wait, or each load would serve one batch.
-            if not busy(worker) or (overdue and self._due((worker.ready_at or 0) + self._swap_after))
-        ]
-        chosen: list[Worker] = []
-        for worker in sorted(candidates, key=lambda worker: (busy(worker), worker.last_used)):
-            chosen.append(worker)
-            if self._freed(chosen) >= shortfall:
-                break
-        else:
-            return []
-        for worker in chosen[-2::-1]:  # a large last victim may make an earlier, small one needless
-            if self._freed([other for other in chosen if other is not worker]) >= shortfall:
-                chosen.remove(worker)
-        return chosen
+    def _evictable_for(self, group: WorkerGroup) -> list[Worker]:
+        evictable = []
+        for other in self._draft.snapshot.groups:
+            if other is group or other.variant.settings.pinned:
+                continue
+            for worker in other.workers:
+                if worker.state in _EVICTABLE and worker not in self._leaving and self._freed_by([worker]):
+                    evictable.append(worker)
+        return evictable
 
-    def _freed(self, workers: list[Worker]) -> int:
-        counts = Counter(worker.pool for worker in workers)
-        return sum(
-            pool.variant.footprint.of(self._staying[pool]) - pool.variant.footprint.of(self._staying[pool] - count)
-            for pool, count in counts.items()
-        )
+    def _is_busy(self, worker: Worker, since: float) -> bool:
+        if self._draft.load(worker) > 0 or worker.group in self._draft.promised:
+            return True
+        # A worker that served during this wait has another client, which is often just between two requests.
+        return worker.last_used > since and not self._draft.is_due(worker.last_used + _GAP_BETWEEN_REQUESTS)
 
-    def _evict(self, worker: Worker) -> Action:
-        self._free_soon += self._freed([worker])
-        self._staying[worker.pool] -= 1
-        self._victims.add(worker)
-        return Drain(worker)
+    def _has_had_its_turn(self, worker: Worker) -> bool:
+        """A busy worker stays for `swap_after` from its load. Otherwise each load could serve only one batch."""
+        return self._draft.is_due((worker.ready_at or 0) + self._draft.snapshot.swap_after)
+
+    def _without_needless(self, victims: list[Worker], shortfall: int) -> list[Worker]:
+        """Spares the small victims that a large last one has made needless."""
+        for candidate in reversed(victims[:-1]):
+            others = [victim for victim in victims if victim is not candidate]
+            if self._freed_by(others) >= shortfall:
+                victims = others
+        return victims
+
+    def _freed_by(self, workers: list[Worker]) -> int:
+        """Returns the bytes that evicting these would free. Replicas may share weights, which only the last frees."""
+        freed = 0
+        for group, count in Counter(worker.group for worker in workers).items():
+            staying = self._workers_later[group]
+            freed += group.variant.footprint.of(staying) - group.variant.footprint.of(staying - count)
+        return freed
+
+    def _count_as_leaving(self, worker: Worker) -> None:
+        self._free_later += self._freed_by([worker])
+        self._workers_later[worker.group] -= 1
+        self._leaving.add(worker)
 
 
-def _step(pool: Pool, size: int) -> int:
-    """What one more worker costs a pool of this size."""
-    return pool.variant.footprint.of(size + 1) - pool.variant.footprint.of(size)
+def surplus(groups: Collection[WorkerGroup], budget: int) -> list[Worker]:
+    """Returns the workers that a lowered `replicas` or `memory` has no place for.
+
+    The least recently used go first, and pinned ones last.
+    """
+    sizes = Counter({group: group.staying for group in groups})
+    workers = [worker for group in groups for worker in group.workers if worker.state not in LEAVING]
+    workers.sort(key=lambda worker: (worker.variant.settings.pinned, worker.last_used))
+    leaving = []
+    for worker in workers:
+        if sizes[worker.group] > worker.variant.settings.replicas:
+            sizes[worker.group] -= 1
+            leaving.append(worker)
+    for worker in workers:
+        frees_memory = _cost_of_one_more(worker.group, sizes[worker.group] - 1) > 0
+        if worker not in leaving and frees_memory and _bytes_of(sizes) > budget:
+            sizes[worker.group] -= 1
+            leaving.append(worker)
+    return leaving
+
+
+def _urgency(request: StartRequest) -> tuple[float, bool]:
+    """Orders start requests: the longest wait first, and among equals the pinned."""
+    since = math.inf if request.waiting_since is None else request.waiting_since
+    return since, not request.group.variant.settings.pinned
+
+
+def _bytes_of(sizes: Counter[WorkerGroup]) -> int:
+    return sum(group.variant.footprint.of(size) for group, size in sizes.items())
+
+
+def _cost_of_one_more(group: WorkerGroup, size: int) -> int:
+    """Returns the bytes that one more worker adds to a group that has so many."""
+    return group.variant.footprint.of(size + 1) - group.variant.footprint.of(size)

@@ -1,117 +1,103 @@
-"""The fleet's list of pools and workers, kept in step with the catalog. It starts and stops nothing."""
+"""The fleet's list of groups and workers, kept in step with the catalog. It starts and stops nothing."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import count
 
 from ..speeds import Speed
-from ..upstream.activity import Activity
-from ..upstream.client import Client
-from ..upstream.exchange import Upstream
-from ..variants import Variant
-from .states import LEAVING, SERVING, Pool, State, Worker
-from .watchdog import Watchdog
+from ..variants import AnyVariant, Variant
+from .states import LEAVING, SERVING, State, Worker, WorkerGroup
 
 
 class Roster:
-    def __init__(self, on_hang: Callable[[Worker], None]) -> None:
-        self._on_hang = on_hang
-        self.pools: dict[Variant, Pool] = {}
-        self.active: dict[Pool, None] = {}  # an ordered set, so that a plan's cost doesn't grow with the catalog
-        self.workers: dict[str, Worker] = {}
-        self.watchdogs: dict[Worker, Watchdog] = {}
-        self.speeds: dict[str, Speed] = {}
+    def __init__(self) -> None:
+        self.groups: dict[Variant, WorkerGroup] = {}
+        # The groups that have a process or want one, as an ordered set. A plan looks only at these, so that its cost
+        # doesn't grow with the catalog.
+        self.active: dict[WorkerGroup, None] = {}
+        self.workers: dict[str, Worker] = {}  # By id.
+        self.speeds: dict[str, Speed] = {}  # By the variant's key, so that they outlast a reload.
 
-    def pools_of(self, variants: Iterable[Variant]) -> tuple[Pool, ...]:
-        return tuple(self.pools[variant] for variant in variants if variant in self.pools)
+    def groups_of(self, variants: Iterable[AnyVariant]) -> tuple[WorkerGroup, ...]:
+        """Returns the groups of those of the variants that have one."""
+        return tuple([self.groups[each] for each in variants if isinstance(each, Variant) and each in self.groups])
 
-    def adopt(self, variants: Iterable[Variant]) -> None:
-        """Unchanged variants keep their pools and workers; the others' workers drain."""
-        old: defaultdict[str, list[Pool]] = defaultdict(list)
-        for pool in self.pools.values():
-            old[pool.variant.model].append(pool)
-        self.pools = {}
+    def adopt(self, variants: Iterable[Variant]) -> list[Worker]:
+        """Gives each variant a group, and returns the workers of the groups that are left over.
+
+        A variant that runs like one of the last catalog takes over its group, with the workers in it.
+        """
+        unclaimed: defaultdict[str, list[WorkerGroup]] = defaultdict(list)
+        for group in self.groups.values():
+            unclaimed[group.variant.model].append(group)
+        self.groups = {}
         for variant in variants:
-            if variant.adapter and not variant.too_large:
-                kept = next((pool for pool in old[variant.model] if pool.variant.runs_like(variant)), None)
-                if kept:
-                    old[variant.model].remove(kept)
-                    self._retune(kept, variant)
-                self.pools[variant] = kept or self._new_pool(variant)
-        for pools in old.values():
-            for pool in pools:
-                self._retire(pool)
-        for pool in self.pools.values():
-            self._follow_server(pool)
+            earlier = next((group for group in unclaimed[variant.model] if group.variant.runs_like(variant)), None)
+            if earlier:
+                unclaimed[variant.model].remove(earlier)
+                self._hand_over(earlier, variant)
+            self.groups[variant] = earlier or self._new_group(variant)
+        left_over = []
+        for groups in unclaimed.values():
+            for group in groups:
+                group.retired = True
+                group.wanted = 0
+                self.deactivate_if_empty(group)
+                left_over += group.workers
+        return left_over
 
-    def add(self, pool: Pool, state: State) -> Worker:
-        """Ids are reused, so that they make a small set of metric labels."""
-        label = pool.variant.label
-        names = (f"{label}-{number}" if number or pool.managed else label for number in count())
-        worker = Worker(next(name for name in names if name not in self.workers), pool, state, time.monotonic())
-        worker.started_at = worker.last_used
-        pool.workers.append(worker)
-        if pool.managed:
-            self.active[pool] = None
+    def add(self, group: WorkerGroup, state: State) -> Worker:
+        now = time.monotonic()
+        worker = Worker(self._free_id(group.variant), group, state, last_used=now, started_at=now)
+        group.workers.append(worker)
         self.workers[worker.id] = worker
-        self.watchdogs[worker] = Watchdog(worker, self._on_hang)
+        if group.variant.managed:
+            self.active[group] = None
         return worker
 
     def remove(self, worker: Worker) -> None:
         worker.become(State.GONE)
-        worker.pool.workers.remove(worker)
-        del self.workers[worker.id], self.watchdogs[worker]
+        worker.group.workers.remove(worker)
+        del self.workers[worker.id]
 
-    def rest(self, pool: Pool) -> None:
-        """Leaves it out of plans, unless it has a process or wants one."""
-        if not (pool.workers or pool.wanted):
-            self.active.pop(pool, None)
+    def deactivate_if_empty(self, group: WorkerGroup) -> None:
+        if not (group.workers or group.wanted):
+            self.active.pop(group, None)
 
     def drain(self, worker: Worker) -> None:
-        """For a worker that is not to be replaced."""
-        pool = worker.pool
-        if worker.state not in LEAVING:
-            worker.become(State.DRAINING)
-            pool.wanted = min(pool.wanted, sum(other.state in SERVING for other in pool.workers))
-            pool.yielded_at = time.monotonic()
-
-    def _new_pool(self, variant: Variant) -> Pool:
-        pool = Pool(variant, speed=self.speeds.setdefault(variant.key, Speed()))
-        if variant.settings.preload:
-            self._preload(pool)
-        return pool
-
-    def _retune(self, pool: Pool, variant: Variant) -> None:
-        before, pool.variant = pool.variant.settings, variant
-        pool.wanted = min(pool.wanted, variant.settings.replicas)
-        if variant.settings.preload and (not before.preload or variant.settings.replicas > before.replicas):
-            self._preload(pool)
-
-    def _preload(self, pool: Pool) -> None:
-        if pool.managed:
-            pool.wanted = pool.variant.settings.replicas
-            self.active[pool] = None
-
-    def _follow_server(self, pool: Pool) -> None:
-        variant = pool.variant
-        if not (variant.server and variant.adapter):
+        """Marks a worker as leaving, and as one that is not to be replaced."""
+        if worker.state in LEAVING:
             return
-        if not pool.workers:
-            worker = self.add(pool, State.DOWN)
-            client = Client(variant.server.base_url, api_key=variant.server.settings.api_key)
-            worker.upstream = Upstream(worker.id, client, variant.adapter, Activity(pool.speed))
-        worker = pool.workers[0]
-        if variant.problem or worker.state is State.DOWN:
-            worker.strikes = 0
-            worker.become(State.DOWN if variant.problem else State.READY)
+        group = worker.group
+        worker.become(State.DRAINING)
+        still_serving = sum(1 for other in group.workers if other.state in SERVING)
+        group.wanted = min(group.wanted, still_serving)
+        group.drained_at = time.monotonic()
 
-    def _retire(self, pool: Pool) -> None:
-        pool.retired, pool.wanted = True, 0
-        self.rest(pool)
-        for worker in list(pool.workers):
-            if not pool.managed:
-                worker.upstream.client.close()
-                self.remove(worker)
-            else:
-                self.drain(worker)
+    def _free_id(self, variant: Variant) -> str:
+        """Returns the lowest id that is not in use. Ids are reused, so that a metric's label has few values."""
+        if not variant.managed and variant.label not in self.workers:
+            return variant.label
+        ids = (f"{variant.label}-{number}" for number in count(0 if variant.managed else 1))
+        return next(each for each in ids if each not in self.workers)
+
+    def _new_group(self, variant: Variant) -> WorkerGroup:
+        group = WorkerGroup(variant, speed=self.speeds.setdefault(variant.key, Speed()))
+        if variant.settings.preload:
+            self._preload(group)
+        return group
+
+    def _hand_over(self, group: WorkerGroup, variant: Variant) -> None:
+        before = group.variant.settings
+        after = variant.settings
+        group.variant = variant
+        group.wanted = min(group.wanted, after.replicas)
+        # A reload that changes nothing must not load again what was evicted or unloaded since.
+        if after.preload and (not before.preload or after.replicas > before.replicas):
+            self._preload(group)
+
+    def _preload(self, group: WorkerGroup) -> None:
+        if group.variant.managed:
+            group.wanted = group.variant.settings.replicas
+            self.active[group] = None

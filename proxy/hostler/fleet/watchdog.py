@@ -1,70 +1,74 @@
-"""Judges a busy worker by its progress."""
+"""The watchdog, which finds out that a worker with requests has hung.
+
+Silence alone is no hang, because a long prompt is read in silence. A worker has hung if it has shown no progress and
+either has done no work at all for its `stall_timeout`, or has been silent for that long beyond the time that its open
+requests should take.
+"""
 
 import asyncio
 from collections.abc import Callable
 
-from hostler_backends.family import cpu_seconds
-
-from . import health
 from .states import Worker
+from .supervisor import Supervisor
 
-# A process that waits for a GPU uses little CPU, but an idle one uses less: about 0.02% of a core.
-_LEAST_SHARE = 0.001
-_LEAST_SECONDS = 0.015  # Linux counts in hundredths
+_TICKS_PER_TIMEOUT = 8
+_LONGEST_TICK = 1
 
 
 class Watchdog:
-    """It adds up its own ticks and never reads a clock, so that time asleep is no silence."""
+    """Watches one worker. It adds up its ticks and reads no clock, so time that the machine sleeps is ignored."""
 
-    def __init__(self, worker: Worker, on_hang: Callable[[Worker], None]) -> None:
-        self._worker, self._on_hang = worker, on_hang
+    def __init__(self, worker: Worker, supervisor: Supervisor, on_hang: Callable[[Worker], None]) -> None:
+        self._worker = worker
+        self._supervisor = supervisor
+        self._on_hang = on_hang
         self._task: asyncio.Task[None] | None = None
-        self._progress = -1
-        self._cpu = 0.0
-        self._silent = self._idle = self._excused = 0.0  # they last through gaps, as when clients give up and resend
+        self._last_progress = -1
+        self._reset()
+
+    def _reset(self) -> None:
+        # Only progress resets these, and an idle moment doesn't. Otherwise clients that give up and send their
+        # requests again would hide a hang for ever.
+        self._silent_seconds = 0.0
+        self._workless_seconds = 0.0
+        self._excused_seconds = 0.0
 
     @property
     def is_silent(self) -> bool:
-        return self._silent >= self._worker.variant.settings.probe_timeout
+        """Whether the worker has shown no progress for its `probe_timeout`, which is too short to call a hang."""
+        return self._silent_seconds >= self._worker.variant.settings.probe_timeout
 
     def watch(self) -> None:
-        """Until the worker has no requests."""
+        """Watches the worker until it has no requests."""
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
         worker = self._worker
         while worker.in_flight:
-            tick = min(worker.variant.settings.stall_timeout / 8, 1)
+            tick = min(worker.variant.settings.stall_timeout / _TICKS_PER_TIMEOUT, _LONGEST_TICK)
             await asyncio.sleep(tick)
-            if worker.in_flight and await self._hangs(tick):
-                self._silent = self._idle = self._excused = 0
+            if worker.in_flight and await self._has_hung(tick):
+                self._reset()
                 self._on_hang(worker)
 
-    async def _hangs(self, tick: float) -> bool:
-        activity, patience = self._worker.upstream.activity, self._worker.variant.settings.stall_timeout
-        if activity.progress != self._progress or not all(errand.awaited for errand in activity.open_requests):
-            self._progress = activity.progress
-            self._silent = self._idle = self._excused = 0
+    async def _has_hung(self, tick: float) -> bool:
+        activity = self._worker.upstream.activity
+        # A worker whose reply Hostler isn't reading may be silent only because it is being held back.
+        is_held_back = not all(request.awaited for request in activity.open_requests)
+        if activity.progress != self._last_progress or is_held_back:
+            self._last_progress = activity.progress
+            self._reset()
             return False
-        self._silent += tick
-        self._excused = max(self._excused, activity.expected_silence)  # an engine finishes a cancelled prompt's slice
-        self._idle = 0 if await self._works(patience) else self._idle + tick
-        if activity.progress != self._progress:
+        self._silent_seconds += tick
+        # The excuse never shrinks, because an engine goes on with the current step of a prompt that was cancelled.
+        self._excused_seconds = max(self._excused_seconds, activity.expected_silence)
+        waited = await self._supervisor.time_without_work(self._silent_seconds)
+        if waited is None:
+            self._workless_seconds = 0
+        else:
+            self._workless_seconds += tick + waited
+        if activity.progress != self._last_progress:
             return False
-        return self._idle >= patience or self._silent >= patience + self._excused
-
-    async def _works(self, patience: float) -> bool:
-        """Whether a silent worker is doing anything at all. Of a server, only an answer can show it."""
-        worker = self._worker
-        if worker.pid is None:
-            if self._silent < patience:
-                return False
-            wait = min(worker.variant.settings.probe_timeout, patience)
-            self._idle += wait  # or each unanswered probe would count as one tick
-            return await health.answers(worker.upstream, wait)
-        cpu = await asyncio.to_thread(cpu_seconds, worker.pid)
-        if abs(cpu - self._cpu) < max(patience * _LEAST_SHARE, _LEAST_SECONDS):
-            return False
-        self._cpu = cpu
-        return True
+        timeout = self._worker.variant.settings.stall_timeout
+        return self._workless_seconds >= timeout or self._silent_seconds >= timeout + self._excused_seconds

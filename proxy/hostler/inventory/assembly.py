@@ -1,4 +1,4 @@
-"""Builds a catalog from the settings, what is on the disk and what the servers list."""
+"""Builds a catalog from the settings, what is on the disk, and what the attached servers list."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,12 +10,11 @@ from hostler_backends.models import describe
 from hostler_backends.models.info import Format, ModelError
 from hostler_backends.models.source import Repo
 
-from .. import variants
 from ..budget import Budget
 from ..catalog import Catalog, Model
 from ..config import Settings, VariantSettings, inherit
 from ..upstream.listing import Listing
-from ..variants import Variant
+from ..variants import AnyVariant, Unservable, Variant, from_command, from_file, unreadable
 from .attached import listed_variants, on_server
 
 DEFAULT_ORDER = ["mlx", "gguf"] if APPLE_SILICON else ["gguf", "mlx"]
@@ -23,91 +22,107 @@ DEFAULT_ORDER = ["mlx", "gguf"] if APPLE_SILICON else ["gguf", "mlx"]
 
 @dataclass(frozen=True)
 class Assembly:
+    """All that one catalog is built from."""
+
     settings: Settings
     budget: Budget
-    listings: Mapping[str, Listing] = field(default_factory=dict)
+    listings: Mapping[str, Listing] = field(default_factory=dict)  # By the server's name.
     download_failures: Mapping[Repo, str] = field(default_factory=dict)
-    running: Sequence[Variant] = ()
+    running: Sequence[Variant] = ()  # The variants that have a process.
 
     def catalog(self) -> Catalog:
-        """Reads files, so keep it off the event loop. A configured name hides the same name on the disk or a server."""
-        models = {
-            name: Model(
-                name, _ranked([self._variant(name, each) for each in model.variants], model.prefer), model.aliases
-            )
-            for name, model in self.settings.models.items()
-        }
+        """Builds the catalog. It reads files, so keep it off the event loop."""
+        models = {}
+        for name, configured in self.settings.models.items():
+            variants = [self._configured_variant(name, settings) for settings in configured.variants]
+            models[name] = Model(name, _ranked(variants, configured.prefer), configured.aliases)
+        # A name in the config hides the same name on the disk or on a server.
         taken = {name.casefold() for model in models.values() for name in (model.name, *model.aliases)}
-        found, skipped = self._discovered(taken)
-        models |= found
+        discovered, skipped = self._discover(taken)
+        models |= discovered
         for name, remote in listed_variants(self.settings, self.listings).items():
             if name.casefold() not in taken:
-                local = models.get(name, Model(name, ()))
-                after = (replace(variant, rank=len(local.variants) + variant.rank) for variant in remote)
-                models[name] = replace(local, variants=(*local.variants, *after))
-        sized = self.budget.fit([variant for model in models.values() for variant in model.variants])
-        fitted = (replace(model, variants=tuple(sized[each] for each in model.variants)) for model in models.values())
-        return Catalog(fitted, skipped)
+                models[name] = _with_remote_variants(models.get(name, Model(name, ())), remote)
+        fitted = self.budget.fit([variant for model in models.values() for variant in model.variants])
+        for name, model in models.items():
+            models[name] = replace(model, variants=tuple(fitted[variant] for variant in model.variants))
+        return Catalog(models.values(), skipped)
 
-    def _variant(self, name: str, settings: VariantSettings) -> Variant:
-        """One that has a worker outlives its files, which may be gone for a moment. A pinned one keeps its context."""
-        variant = self._read(name, settings)
-        earlier = next((each for each in self.running if (each.model, each.settings) == (name, settings)), None)
-        if earlier and (variant.problem or (settings.pinned and variant.info == earlier.info)):
-            return replace(earlier, settled=True)
+    def _configured_variant(self, name: str, settings: VariantSettings) -> AnyVariant:
+        variant = self._read_variant(name, settings)
+        running = next((each for each in self.running if each.model == name and each.settings == settings), None)
+        if running is None:
+            return variant
+        # A running variant outlives its files, which may be gone only for a moment. A pinned one keeps its context,
+        # because a new one would restart it.
+        if isinstance(variant, Unservable) or (settings.pinned and variant.info == running.info):
+            return replace(running, keeps_context=True)
         return variant
 
-    def _read(self, name: str, settings: VariantSettings) -> Variant:
+    def _read_variant(self, name: str, settings: VariantSettings) -> AnyVariant:
         if settings.command:
-            return variants.from_command(name, settings, settings.command)
+            return from_command(name, settings, settings.command)
         if settings.server:
             return on_server(name, settings, settings.server, self.settings, self.listings)
         source = settings.source
         path = source.downloaded() if isinstance(source, Repo) else source
-        try:
-            if path:
-                return variants.from_file(name, settings, describe(path), self.budget.machine.gpu)
-            problem = f"{source} has not been downloaded yet."
-        except ModelError as error:
-            problem = str(error)
+        problem = f"{source} has not been downloaded yet."
+        if path:
+            try:
+                return from_file(name, settings, describe(path), self.budget.machine.gpu)
+            except ModelError as error:
+                problem = str(error)
         if isinstance(source, Repo):
             problem = self.download_failures.get(source, problem)
-        return variants.unusable(name, settings, problem)
+        return unreadable(name, settings, problem)
 
-    def _discovered(self, taken: set[str]) -> tuple[dict[str, Model], list[Skipped]]:
+    def _discover(self, taken: set[str]) -> tuple[dict[str, Model], list[Skipped]]:
+        """Returns the models on the disk whose names are not taken, and the files that were skipped."""
         if self.settings.discover is None:
             return {}, []
-        groups, skipped = discover(self.settings.discover)
+        found, skipped = discover(self.settings.discover)
         # `preload` and `pinned` under `defaults` must not load everything that happens to be on the disk.
         defaults = replace(self.settings.defaults, preload=False, pinned=False)
         models = {}
-        for name, group in groups.items():
-            built = []
+        for name, group in found.items():
+            variants = []
             for info in group.builds:
                 if name in taken:
                     skipped.append(Skipped(info.path, f"would be {name}, and the configured model of that name wins."))
                 elif not able_engines(info.format, info.task):
                     skipped.append(Skipped(info.path, f"can only {info.task}, and that needs a GGUF build."))
                 else:
-                    built.append(
-                        variants.from_file(name, inherit(defaults, source=info.path), info, self.budget.machine.gpu)
-                    )
-            if built:
-                aliases = tuple(a for a in group.aliases if a.casefold() not in taken and not {"*", "?"} & set(a))
-                models[name] = Model(name, _ranked(built), aliases)
+                    variants.append(from_file(name, inherit(defaults, source=info.path), info, self.budget.machine.gpu))
+            # A file's name must not become a pattern.
+            plain_aliases = [alias for alias in group.aliases if "*" not in alias and "?" not in alias]
+            aliases = tuple(alias for alias in plain_aliases if alias.casefold() not in taken)
+            if variants:
+                models[name] = Model(name, _ranked(variants), aliases)
         return models, skipped
 
 
-def _ranked(built: Sequence[Variant], prefer: Sequence[str] = ()) -> tuple[Variant, ...]:
-    """By `prefer`, then by the listed order. Servers that know the model by the same name share a rank."""
-    order = [kind for kind in prefer if kind in tuple(Format)] or DEFAULT_ORDER
-    names = [(variant.settings.model or variant.model) if variant.server else variant for variant in built]
-    places = [
-        (order.index(variant.format) if variant.format in order else len(order), names.index(name))
-        for variant, name in zip(built, names, strict=True)
+def _with_remote_variants(model: Model, remote: Sequence[AnyVariant]) -> Model:
+    """Adds the variants that servers list under a model's name, ranked after those on this machine."""
+    after = [replace(variant, rank=len(model.variants) + variant.rank) for variant in remote]
+    return replace(model, variants=(*model.variants, *after))
+
+
+def _ranked(variants: Sequence[AnyVariant], prefer: Sequence[str] = ()) -> tuple[AnyVariant, ...]:
+    """Ranks a model's variants by `prefer`, and then in their listed order.
+
+    Servers that know the model by the same name share a rank, and so share the load.
+    """
+    formats = [kind for kind in prefer if kind in tuple(Format)] or DEFAULT_ORDER
+    first_position: dict[str, int] = {}  # By the name that servers know the model by.
+    places = []
+    for position, variant in enumerate(variants):
+        if variant.settings.server:
+            position = first_position.setdefault(variant.settings.model or variant.model, position)
+        format_position = formats.index(variant.format) if variant.format in formats else len(formats)
+        places.append((format_position, position))
+    ranks = sorted(set(places))
+    ranked = [
+        replace(variant, rank=ranks.index(place), by_speed="fastest" in prefer)
+        for variant, place in zip(variants, places, strict=True)
     ]
-    ranked = (
-        replace(variant, rank=sorted(set(places)).index(place), by_speed="fastest" in prefer)
-        for variant, place in zip(built, places, strict=True)
-    )
     return tuple(sorted(ranked, key=lambda variant: variant.rank))

@@ -1,31 +1,33 @@
-"""Downloads a repo that the config or the command line names."""
+"""Downloads a repo that the config or the command line names, in a process of its own to keep the proxy small."""
 
 import asyncio
 import os
 import signal
 import subprocess
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 
 from hostler_backends.engines import choose_engine
 from hostler_backends.models.info import Format, ModelError, Task
 from hostler_backends.models.source import Repo
 
-from ..catalog import Catalog
-from ..variants import Variant
+from ..variants import AnyVariant
 
 
-def missing_repo(variant: Variant) -> Repo | None:
+def missing_repo(variant: AnyVariant) -> Repo | None:
+    """Returns the repo that a variant is made from, if it has yet to be downloaded."""
     source = variant.settings.source
     return source if isinstance(source, Repo) and variant.info is None else None
 
 
-def missing_repos(catalog: Catalog) -> list[Repo]:
-    return list(dict.fromkeys(filter(None, map(missing_repo, catalog.variants))))
+def missing_repos(variants: Iterable[AnyVariant]) -> list[Repo]:
+    repos = dict.fromkeys(missing_repo(variant) for variant in variants)
+    return [repo for repo in repos if repo]
 
 
 async def download(repo: Repo) -> str | None:
-    """Returns why it failed, if it did. Its progress bar goes to Hostler's standard error."""
+    """Downloads a repo, and returns why that failed if it did. The progress bar goes to Hostler's standard error."""
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "hostler_backends.models.hub", str(repo), *_formats_without_engine()),
         stdin=subprocess.DEVNULL,
@@ -35,7 +37,8 @@ async def download(repo: Repo) -> str | None:
         reason, _ = await process.communicate()
     finally:
         with suppress(ProcessLookupError, TimeoutError):
-            process.send_signal(signal.SIGINT)  # so that it removes a partial file that could not be resumed
+            # If this was cancelled, an interrupt has the process remove a partial file that could not be resumed.
+            process.send_signal(signal.SIGINT)
             async with asyncio.timeout(2):
                 await process.wait()
         with suppress(ProcessLookupError):
@@ -47,6 +50,7 @@ async def download(repo: Repo) -> str | None:
 
 
 def _formats_without_engine() -> list[str]:
+    """Returns FORMAT=REASON for each format that no installed engine runs, so that it is not downloaded in vain."""
     reasons = []
     for kind in (Format.MLX, Format.GGUF):
         try:

@@ -1,4 +1,4 @@
-"""Watches the servers and the downloads, and hands each new catalog to the fleet."""
+"""The inventory, which builds a new catalog whenever something may have changed, and hands it to the fleet."""
 
 import asyncio
 import logging
@@ -9,8 +9,8 @@ from hostler_backends.engines import listing_interrupts
 from hostler_backends.models.source import Repo
 
 from ..budget import Budget
-from ..catalog import Catalog, Choice
-from ..config import Settings
+from ..catalog import Catalog, Selection
+from ..config import ServerSettings, Settings
 from ..errors import HostlerError
 from ..fleet import Fleet, Worker
 from ..upstream.listing import LIST_SECONDS, Listing, fetch_listing
@@ -19,49 +19,50 @@ from .downloads import download, missing_repo, missing_repos
 
 log = logging.getLogger("hostler")
 
-_LOOK_SECONDS = 1  # how long a launch, or a request for a missing name, waits for slow servers
-_LOOK_SPACING = 0.25  # so that requests for missing names can't become a flood of probes
+_REFRESH_SECONDS = 1  # How long a launch, a reload or a request for a missing name waits for slow servers.
+_REFRESH_SPACING = 0.25  # Requests for missing names must not become a flood of model lists and searches of the disk.
+_RETRY_SECONDS = 2  # How often a server that is down is asked for its list.
 
 
 class Inventory:
+    """Keeps the current catalog, polls the attached servers, and downloads the repos that the config names."""
+
     def __init__(self, settings: Settings, budget: Budget, fleet: Fleet) -> None:
         self.catalog = Catalog()
         self.listings = {name: Listing(server.url) for name, server in settings.servers.items()}
-        self._settings, self._budget, self._fleet = settings, budget, fleet
-        self.opened = asyncio.Event()  # there is a first catalog
+        self.opened = asyncio.Event()  # It is set once there is a first catalog.
+        self._settings = settings
+        self._budget = budget
+        self._fleet = fleet
         self._download_failures: dict[Repo, str] = {}
         self._jobs: dict[object, asyncio.Task[None]] = {}
-        self._assembling, self._downloading = asyncio.Lock(), asyncio.Lock()
-        self._next_look = 0.0
+        self._assembling = asyncio.Lock()
+        self._downloading = asyncio.Lock()
+        self._next_refresh_at = 0.0
 
     async def start(self) -> None:
-        await self._job("look", self._look())
+        await self._job("refresh", self._refresh())
         self.opened.set()
-        self._follow_settings()
+        self._start_jobs()
 
     async def adopt(self, settings: Settings, budget: Budget) -> None:
-        """A changed server is listed first, so that its models don't vanish for a moment."""
+        """Takes the settings of a reload."""
         await self.opened.wait()
-        changed = {name: new for name, new in settings.servers.items() if self._settings.servers.get(name) != new}
-        fetches = (fetch_listing(new.url, new.api_key, Listing(new.url), _LOOK_SECONDS) for new in changed.values())
-        fetched = dict(zip(changed, await asyncio.gather(*fetches), strict=True))
+        old_servers = self._settings.servers
+        changed = {name: server for name, server in settings.servers.items() if old_servers.get(name) != server}
+        removed = old_servers.keys() - settings.servers.keys()
+        # A changed server is listed first, so that its models don't vanish for a moment.
+        first_listings = await asyncio.gather(*(_first_listing(server) for server in changed.values()))
+        listings = dict(zip(changed, first_listings, strict=True))
         async with self._assembling:
-            for name in self._settings.servers.keys() - settings.servers.keys() | changed.keys():
-                for job in filter(None, (self._jobs.pop((kind, name), None) for kind in ("watch", "list"))):
-                    job.cancel()
-            self._settings, self._budget = settings, budget
-            self.listings = {name: fetched.get(name) or self.listings[name] for name in settings.servers}
+            for name in removed | changed.keys():
+                self._cancel_job(("poll", name))
+                self._cancel_job(("list", name))
+            self._settings = settings
+            self._budget = budget
+            self.listings = {name: listings.get(name) or self.listings[name] for name in settings.servers}
         await self._assemble()
-        self._follow_settings()
-
-    def _follow_settings(self) -> None:
-        for variant in self.catalog.variants:
-            if variant.problem and variant.settings.place and not variant.server and not missing_repo(variant):
-                log.warning("%s: %s", variant.settings.place, variant.problem)
-        for name in self.listings:
-            self._job(("watch", name), self._watch(name))
-        for repo in missing_repos(self.catalog):
-            self._job(repo, self._download(repo))
+        self._start_jobs()
 
     async def close(self) -> None:
         jobs = list(self._jobs.values())
@@ -70,60 +71,75 @@ class Inventory:
         await asyncio.gather(*jobs, return_exceptions=True)
 
     async def rescan(self) -> Catalog:
-        """The disk is looked at when someone asks, so that an idle Hostler does nothing."""
+        """Searches the disk again. That is done only when someone asks, so that an idle Hostler does nothing."""
         await self.opened.wait()
         await asyncio.shield(self._job("rescan", self._assemble()))
         return self.catalog
 
-    async def choose(self, name: str) -> Choice:
-        """Looks again before it says no: a server may have come up, or a file been put in place."""
+    async def select(self, name: str) -> Selection:
+        """Returns what a name means. Before it says that nothing can serve it, it looks again and downloads."""
         with suppress(HostlerError):
-            choice = self.catalog.choose(name)
-            if any(not variant.problem for variant in choice.variants):
-                return choice
-        await asyncio.shield(self._job("look", self._look()))
-        choice = self.catalog.choose(name)
-        if all(variant.problem for variant in choice.variants):
-            downloads = [
-                self._job(repo, self._download(repo)) for repo in filter(None, map(missing_repo, choice.variants))
-            ]
-            if downloads:
-                await asyncio.wait(downloads)
-        return self.catalog.choose(name)
+            selection = self.catalog.select(name)
+            if selection.servable:
+                return selection
+        # A server may have come up, or a file been put in place.
+        await asyncio.shield(self._job("refresh", self._refresh()))
+        selection = self.catalog.select(name)
+        repos = missing_repos(selection.variants)
+        if repos and not selection.servable:
+            await asyncio.wait([self._job(repo, self._download(repo)) for repo in repos])
+        return self.catalog.select(name)
+
+    def _start_jobs(self) -> None:
+        """Starts the polls and the downloads that the settings call for, and warns of what they name in vain."""
+        for variant in self.catalog.unservable:
+            if variant.settings.place and not variant.settings.server and not missing_repo(variant):
+                log.warning("%s: %s", variant.settings.place, variant.problem)
+        for name in self.listings:
+            self._job(("poll", name), self._poll(name))
+        for repo in missing_repos(self.catalog.variants):
+            self._job(repo, self._download(repo))
 
     def _job(self, key: object, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        """Runs the work in the background, unless the same work is under way."""
+        """Runs work in the background and returns its task, or that of the same work if it is under way."""
         if key in self._jobs and not self._jobs[key].done():
             work.close()
         else:
             self._jobs[key] = asyncio.create_task(work)
         return self._jobs[key]
 
-    async def _look(self) -> None:
-        loop = asyncio.get_running_loop()
-        await asyncio.sleep(self._next_look - loop.time())
-        if lists := [self._job(("list", name), self._list(name)) for name in self.listings]:
-            await asyncio.wait(lists, timeout=_LOOK_SECONDS)
-        await self._assemble()
-        self._next_look = loop.time() + _LOOK_SPACING
+    def _cancel_job(self, key: object) -> None:
+        if key in self._jobs:
+            self._jobs.pop(key).cancel()
 
-    async def _watch(self, name: str) -> None:
-        refresh = self._settings.servers[name].refresh
+    async def _refresh(self) -> None:
+        """Asks every server for its list, and searches the disk."""
+        loop = asyncio.get_running_loop()
+        await asyncio.sleep(self._next_refresh_at - loop.time())
+        lists = [self._job(("list", name), self._list(name)) for name in self.listings]
+        if lists:
+            await asyncio.wait(lists, timeout=_REFRESH_SECONDS)
+        await self._assemble()
+        self._next_refresh_at = loop.time() + _REFRESH_SPACING
+
+    async def _poll(self, name: str) -> None:
+        interval = self._settings.servers[name].refresh
         while True:
-            await asyncio.sleep(min(refresh, 2) if self.listings[name].problem else refresh)
+            is_down = self.listings[name].problem is not None
+            await asyncio.sleep(min(interval, _RETRY_SECONDS) if is_down else interval)
             await self._job(("list", name), self._list(name))
 
     async def _list(self, name: str) -> None:
-        server, last = self._settings.servers[name], self.listings[name]
-        if (
-            last.problem is None
-            and self._busy(name)
-            and any(listing_interrupts(m.owned_by) for m in last.models.values())
-        ):
+        """Asks one server for its model list, and builds a new catalog if that has changed."""
+        server = self._settings.servers[name]
+        last = self.listings[name]
+        was_up = last.problem is None
+        if was_up and self._is_busy(name) and any(listing_interrupts(each.owned_by) for each in last.models.values()):
             return
         listing = await fetch_listing(server.url, server.api_key, last)
-        if listing.problem and last.problem is None and self._busy(name):  # some can't list while they read a prompt
-            self._fleet.unanswered(self._workers_on(name), server.refresh + 2 * LIST_SECONDS)
+        if listing.problem and was_up and self._is_busy(name):
+            # Some servers can't list while they read a prompt, so a busy one is not taken for down.
+            self._fleet.server_did_not_list(self._workers_on(name), server.refresh + 2 * LIST_SECONDS)
             return
         if listing == last:
             return
@@ -134,7 +150,7 @@ class Inventory:
         self.listings[name] = listing
         await self._assemble()
 
-    def _busy(self, server: str) -> bool:
+    def _is_busy(self, server: str) -> bool:
         return any(worker.in_flight for worker in self._workers_on(server))
 
     def _workers_on(self, server: str) -> list[Worker]:
@@ -144,17 +160,22 @@ class Inventory:
         async with self._downloading:
             log.info("downloading %s", repo)
             self._download_failures.pop(repo, None)
-            if failure := await download(repo):
+            failure = await download(repo)
+            if failure:
                 log.warning("%s", failure)
                 self._download_failures[repo] = failure
         await self._assemble()
 
     async def _assemble(self) -> None:
         async with self._assembling:
-            running = [worker.variant for worker in self._fleet.workers.values() if worker.pool.managed]
-            assembly = Assembly(
-                self._settings, self._budget, dict(self.listings), dict(self._download_failures), running
-            )
+            running = [worker.variant for worker in self._fleet.workers.values() if worker.variant.managed]
+            # The thread gets copies of whatever the event loop may change meanwhile.
+            listings = dict(self.listings)
+            assembly = Assembly(self._settings, self._budget, listings, dict(self._download_failures), running)
             self.catalog = await asyncio.to_thread(assembly.catalog)
             self._fleet.configure(assembly.settings, assembly.budget.bytes)
             self._fleet.sync(self.catalog.variants)
+
+
+async def _first_listing(server: ServerSettings) -> Listing:
+    return await fetch_listing(server.url, server.api_key, Listing(server.url), _REFRESH_SECONDS)

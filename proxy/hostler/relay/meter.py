@@ -1,124 +1,101 @@
-"""Measures one request, and records it once at its end."""
+"""Times one request while it runs, and makes its record at the end."""
 
 import time
-from typing import Any
 
 from hostler_backends.protocol.chunks import Chunk
+from hostler_backends.protocol.request import Json
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
 from ..errors import HostlerError
-from ..fleet import Worker
-from ..logs import write_line
-from ..metrics import Metrics, Series
+from ..fleet import Grant
+from ..records import RequestRecord, Tokens, Try
+
+_LONGEST_CODE = 40  # A worker's own error code is passed on, and may be any text.
 
 
 class Meter:
-    def __init__(self, metrics: Metrics, api: str, request_id: str) -> None:
-        self.request_id = request_id
+    """The stopwatch of one request. It only watches: nothing that the client gets depends on it."""
+
+    def __init__(self, api: str, request_id: str) -> None:
         self.arrived = time.monotonic()
-        self.model = ""  # the resolved name, once there is one
-        self.worker: Worker | None = None
-        self.listed = True  # among the recent requests
-        self._metrics, self._api = metrics, api
-        self._queued = self._loading = self._ended = self._speed = 0.0
-        self._reason = self._outcome = self._error = ""
-        self._resumes = 0
-        self._reset()
+        self.model = ""  # The name in the catalog, once the relay has looked it up.
+        self.is_listed = True
+        self._api = api
+        self._request_id = request_id
+        self._tries: list[Try] = []
+        self._waiting = 0.0
+        self._loading = 0.0
+        self._forget_reply()
 
-    def _reset(self) -> None:
-        self.usage: dict[str, Any] | None = None
-        self._outputs = 0
-        self._first = self._last = self._finished = 0.0
+    def _forget_reply(self) -> None:
+        self._usage: Json | None = None
+        self._output_chunks = 0
+        self._first_output_at = 0.0
+        self._last_output_at = 0.0
+        self._last_choice_at = 0.0
 
-    def leased(self, worker: Worker, waited: float, reason: str = "", resumes: bool = False) -> None:
-        if self.worker:
-            series = self._metrics.series(self.model, self.worker.variant.format)
-            (series.resumes if resumes else series.retries).inc()
-        self.worker = worker
-        self._queued, self._reason = self._queued + waited, reason
-        if worker.ready_at:  # the part of the wait in which it was loading
-            self._loading += max(worker.ready_at - max(worker.started_at, time.monotonic() - waited), 0)
-        self._resumes += resumes
+    def begin_try(self, grant: Grant, asked_at: float, resumes: bool) -> None:
+        """Notes that the request has got the worker that it asked for at `asked_at`."""
+        worker = grant.worker
+        self._tries.append(Try(worker.id, worker.variant.format, grant.reason, resumes))
+        self._waiting += time.monotonic() - asked_at
+        if worker.ready_at is not None and worker.ready_at > asked_at:
+            self._loading += worker.ready_at - max(worker.started_at, asked_at)
         if not resumes:
-            self._reset()
+            self._forget_reply()
 
     def observe(self, chunks: list[Chunk]) -> None:
         now = time.monotonic()
         for chunk in chunks:
             if chunk.has_output:
-                self._outputs += 1
-                self._first, self._last = self._first or now, now
+                self._output_chunks += 1
+                self._first_output_at = self._first_output_at or now
+                self._last_output_at = now
             if chunk.choices:
-                self._finished = now
-            self.usage = chunk.usage or self.usage
+                self._last_choice_at = now
+            if chunk.usage:
+                self._usage = chunk.usage
 
-    def record(self, error: HostlerError | None, client_left: bool = False) -> None:
-        outcome = "cancelled" if client_left else error.culprit if error else "ok"
-        labels = (self.model, self.worker.variant.format if self.worker else "")
-        self._ended, self._outcome, self._error = time.monotonic(), outcome, error.code[:40] if error else ""
-        duration = self._ended - self.arrived
-        if self.listed:
-            self._metrics.recent.append(self)
-        self._metrics.requests(*labels, self._api, outcome).inc()
-        line = f"request id={self.request_id} model={_word(self.model)}"
-        if self.worker:
-            series = self._metrics.series(*labels)
-            series.duration.observe(duration)
-            series.queue.observe(self._queued)
-            line += f" worker={_word(self.worker.id)}{self._record_tokens(series)}{self._record_speed(series)}"
-        line += f" resumes={self._resumes}" if self._resumes else ""
-        # An error's message may quote the prompt, so only its status and code go here.
-        failure = f" status={error.status} error={_word(self._error)}" if error else ""
-        write_line("INFO", f"{line} time={duration:.3f}s outcome={outcome}{failure}", self.model)
+    def record(self, error: HostlerError | None, client_left: bool = False) -> RequestRecord:
+        duration = time.monotonic() - self.arrived
+        outcome = "ok"
+        if client_left:
+            outcome = "cancelled"
+        elif error:
+            outcome = error.culprit
+        tokens = self._tokens()
+        return RequestRecord(
+            id=self._request_id,
+            api=self._api,
+            model=self.model,
+            is_listed=self.is_listed,
+            tries=tuple(self._tries),
+            outcome=outcome,
+            status=error.status if error else None,
+            error=error.code[:_LONGEST_CODE] if error else None,
+            ended_at=time.time(),
+            duration=duration,
+            waiting=self._waiting if self._tries else duration,
+            loading=self._loading,
+            time_to_first_token=self._first_output_at - self.arrived if self._output_chunks else None,
+            tokens_per_second=self._decoding_speed(tokens),
+            tokens=tokens,
+        )
 
-    def summary(self) -> dict[str, Any]:
-        """For the list of recent requests."""
-        decode = self._ended - self._first if self._first else 0
-        waited = self._queued if self.worker else self._ended - self.arrived
-        prefill = max(self._ended - self.arrived - waited - decode, 0)
-        return {
-            "id": self.request_id,
-            "time": round(time.time() - (time.monotonic() - self._ended), 1),
-            "api": self._api,
-            "model": self.model,
-            "format": self.worker.variant.format if self.worker else None,
-            "worker": self.worker.id if self.worker else None,
-            "reason": self._reason,
-            "outcome": self._outcome,
-            "error": self._error or None,
-            "seconds": {"queue": waited - self._loading, "load": self._loading, "prefill": prefill, "decode": decode},
-            "ttft_seconds": self._first - self.arrived if self._first else None,
-            "tokens_per_second": self._speed or None,
-            "prompt_tokens": token_count(self.usage, "prompt_tokens"),
-            "cached_tokens": cached_tokens(self.usage),
-            "output_tokens": token_count(self.usage, "completion_tokens"),
-        }
+    def _tokens(self) -> Tokens | None:
+        usage = self._usage
+        if usage is None:
+            return None
+        return Tokens(
+            token_count(usage, "prompt_tokens"), cached_tokens(usage), token_count(usage, "completion_tokens")
+        )
 
-    def _record_tokens(self, series: Series) -> str:
-        if self.usage is None:
-            return ""
-        prompt, generated = token_count(self.usage, "prompt_tokens"), token_count(self.usage, "completion_tokens")
-        cached = cached_tokens(self.usage)
-        series.prompt_tokens.inc(prompt)
-        series.cached_tokens.inc(cached)
-        series.generation_tokens.inc(generated)
-        return f" prompt_tokens={prompt} cached_tokens={cached} output_tokens={generated}"
-
-    def _record_speed(self, series: Series) -> str:
-        if not self._outputs:
-            return ""
-        series.time_to_first_token.observe(self._first - self.arrived)
-        words = f" ttft={self._first - self.arrived:.3f}s"
-        tokens = token_count(self.usage, "completion_tokens") or self._outputs
-        # A token that showed no text, such as the end-of-reply one, came with the finish reason.
-        seconds = (self._finished if tokens > self._outputs else self._last) - self._first
-        if tokens > 1 and seconds > 0:
-            self._speed = (tokens - 1) / seconds
-            series.tokens_per_second.observe(self._speed)
-            words += f" tokens/s={self._speed:.1f}"
-        return words
-
-
-def _word(text: str) -> str:
-    """Quotes a name that could pass for another field or another line."""
-    return text if text.isprintable() and text and " " not in text else repr(text)
+    def _decoding_speed(self, tokens: Tokens | None) -> float | None:
+        """Returns the tokens a second after the first. Without a count from the worker, each chunk is one token."""
+        if not self._output_chunks:
+            return None
+        count = tokens.output if tokens and tokens.output else self._output_chunks
+        # A token that shows no text, such as the one that ends a reply, comes with the finish reason.
+        last_token_at = self._last_choice_at if count > self._output_chunks else self._last_output_at
+        seconds = last_token_at - self._first_output_at
+        return (count - 1) / seconds if count > 1 and seconds > 0 else None

@@ -93,7 +93,7 @@ class Transcript:
             variants = unchanged or [variant for variant in variants if variant.succeeds(began_on)]
         is_still_reasoning = self._reasoning and not self._content
         needed = Ability.CONTINUE_REASONING if is_still_reasoning else Ability.CONTINUE
-        return [variant for variant in variants if variant.adapter and needed in variant.adapter.abilities]
+        return [variant for variant in variants if needed in variant.adapter.abilities]
 
     def resume(self, request: Request) -> tuple[Request, Splice]:
         """Turns to the next worker. It returns the request for the rest, and what joins that reply to this one."""

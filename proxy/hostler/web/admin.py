@@ -18,6 +18,7 @@ from ..fleet import Fleet
 from ..inventory import Inventory
 from ..logs import journal
 from ..metrics import CONTENT_TYPE, Metrics
+from ..records import RecentRequests
 from ..status import model_status, worker_status
 from . import page
 from .endpoint import read_body
@@ -25,8 +26,14 @@ from .reload import Reloader
 
 
 class Admin:
-    def __init__(self, inventory: Inventory, fleet: Fleet, metrics: Metrics, reloader: Reloader) -> None:
-        self._inventory, self._fleet, self._metrics, self._reloader = inventory, fleet, metrics, reloader
+    def __init__(
+        self, inventory: Inventory, fleet: Fleet, metrics: Metrics, recent: RecentRequests, reloader: Reloader
+    ) -> None:
+        self._inventory = inventory
+        self._fleet = fleet
+        self._metrics = metrics
+        self._recent = recent
+        self._reloader = reloader
         own = [
             Route("/", self._root),
             Route("/health", self._health),
@@ -74,25 +81,25 @@ class Admin:
         )
 
     async def _requests(self, request: Request) -> Response:
-        return _json({"requests": [each.summary() for each in self._metrics.recent]})
+        return _json({"requests": self._recent.as_json()})
 
     async def _logs(self, request: Request) -> Response:
         name, after = request.query_params.get("model"), request.query_params.get("after", "0")
         if not (after.isdecimal() and len(after) < 20):
             raise bad_request("`after` must be the `last` of an earlier answer.", "after")
         await self._inventory.opened.wait()
-        model = self._inventory.catalog.choose(name[:1024]).model.name if name else ""
+        model = self._inventory.catalog.select(name[:1024]).model.name if name else ""
         lines = [line._asdict() | {"text": self._fleet.redact(line.text)} for line in journal.since(int(after), model)]
         return _json({"lines": lines, "last": journal.last})
 
     async def _load(self, request: Request) -> Response:
-        choice = await self._inventory.choose(await _model_named_in(request))
-        return _json({"worker": worker_status(await self._fleet.load(choice.able_to(frozenset())))})
+        selection = await self._inventory.select(await _model_named_in(request))
+        return _json({"worker": worker_status(await self._fleet.load(selection.able_to(frozenset())))})
 
     async def _unload(self, request: Request) -> Response:
         name = await _model_named_in(request)
         await self._inventory.opened.wait()
-        workers = await self._fleet.unload(self._inventory.catalog.choose(name).variants)
+        workers = await self._fleet.unload(self._inventory.catalog.select(name).variants)
         return _json({"unloaded": [worker.id for worker in workers]})
 
 

@@ -16,6 +16,7 @@ from ..config import Settings
 from ..fleet import Fleet
 from ..inventory import Inventory
 from ..metrics import Metrics
+from ..records import RecentRequests, log_request
 from ..relay import Relay
 from ..service.host import Host
 from ..speeds import results_file, stored_speeds
@@ -48,8 +49,9 @@ async def serve(
     except (OSError, ValueError) as error:
         log.warning("%s is ignored: %s", results_file(), error)
     inventory = Inventory(settings, budget, fleet)
-    endpoint = Endpoint(Relay(inventory, fleet), metrics, settings)
-    app = App(Guards(settings), endpoint, Admin(inventory, fleet, metrics, reloader))
+    recent = RecentRequests()
+    endpoint = Endpoint(Relay(inventory, fleet), (metrics.request_finished, recent.add, log_request), settings)
+    app = App(Guards(settings), endpoint, Admin(inventory, fleet, metrics, recent, reloader))
     server = _Server(app, settings, host, fleet)
     loop = asyncio.get_running_loop()
     for number in _SIGNALS:
@@ -59,7 +61,7 @@ async def serve(
     async def adopt(new: Settings) -> None:
         app.guards, endpoint.settings, server.settings = Guards(new), new, new
         await inventory.adopt(new, Budget.of(new.memory, budget.machine))
-        await asyncio.to_thread(fleet.store.trim)
+        await fleet.saved_caches.trim()
 
     async def open_inventory() -> None:
         """Beside the server, which listens at once. Requests wait for the first catalog."""
@@ -67,7 +69,7 @@ async def serve(
         await inventory.start()
         on_ready(inventory.catalog)
         gc.freeze()  # or each full collection walks through every imported module again
-        await asyncio.to_thread(fleet.store.trim)
+        await fleet.saved_caches.trim()
         await reloader.run(adopt)
 
     try:

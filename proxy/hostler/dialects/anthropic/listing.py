@@ -19,6 +19,6 @@ def one_model(view: ViewContext) -> Json:
 
 
 def _entry(name: str, variants: Sequence[Variant]) -> Json:
-    context = max((variant.context or 0 for variant in variants if not variant.problem), default=0)
+    context = max((variant.context or 0 for variant in variants), default=0)
     own = {"type": "model", "display_name": name, "created_at": timestamp(listing.STARTED), "lifecycle": "active"}
     return {**listing.entry(name, variants), **own, "max_input_tokens": context or None}

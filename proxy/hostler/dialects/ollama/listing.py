@@ -2,19 +2,19 @@
 
 import hashlib
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from hostler_backends.engines.engine import Engine
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.request import Json
 
-from ...catalog import Model
 from ...fleet import Worker
-from ...variants import Variant
+from ...variants import AnyVariant, as_planned
 from ..dialect import ViewContext
 from ..translation import timestamp
 
-_VERSION = "0.13.4"  # of the API. Clients compare it, and want whole numbers
+_VERSION = "0.13.4"  # The version of Ollama whose API this is. Clients compare it, and need whole numbers.
 
 _CAPABILITIES = {
     Ability.GENERATE: "completion",
@@ -22,7 +22,9 @@ _CAPABILITIES = {
     Ability.IMAGES: "vision",
     Ability.EMBED: "embedding",
 }
-_A_CENTURY = 100 * 365 * 86400
+# Nothing says what a command or a server runs, and a client that saw "embedding" might not offer it for chat.
+_ASSUMED_ABILITIES = frozenset({Ability.GENERATE, Ability.TOOLS})
+_A_CENTURY = 100 * 365 * 86400  # It stands for never, because an expiry must be a date.
 
 
 def version(view: ViewContext) -> Json:
@@ -30,73 +32,99 @@ def version(view: ViewContext) -> Json:
 
 
 def tags(view: ViewContext) -> Json:
-    firsts = ((model.usable or model.variants)[0] for model in view.catalog.models.values() if model.offered)
-    return {"models": [{**_entry(variant), "modified_at": _modified(variant)} for variant in firsts]}
+    """Lists the models, each described by its preferred variant."""
+    entries = []
+    for model in view.catalog.models.values():
+        if model.is_listed:
+            variant = (model.servable or model.variants)[0]
+            entries.append({**_entry(variant), "modified_at": _modified(variant)})
+    return {"models": entries}
 
 
 def processes(view: ViewContext) -> Json:
-    return {"models": list({worker.variant.model: _process(worker) for worker in view.running}.values())}
+    """Lists the loaded models, each once."""
+    by_model = {worker.variant.model: _process(worker) for worker in view.running}
+    return {"models": list(by_model.values())}
 
 
 def _process(worker: Worker) -> Json:
     variant = worker.variant
-    size, on_gpu = variant.footprint.of(1), isinstance(variant.adapter, Engine) and variant.adapter.gpu is not None
-    left = _A_CENTURY if variant.settings.pinned else min(max(worker.idle_until - time.monotonic(), 0), _A_CENTURY)
-    loaded = {"size": size, "size_vram": size * on_gpu, "context_length": variant.context or 0}
-    return {**_entry(variant), **loaded, "expires_at": timestamp(time.time() + left)}
+    size = variant.footprint.of(1)
+    is_on_gpu = isinstance(variant.adapter, Engine) and variant.adapter.gpu is not None
+    seconds_left = _A_CENTURY if variant.settings.pinned else max(worker.idle_until - time.monotonic(), 0)
+    return {
+        **_entry(variant),
+        "size": size,
+        "size_vram": size if is_on_gpu else 0,
+        "context_length": variant.context or 0,
+        "expires_at": timestamp(time.time() + min(seconds_left, _A_CENTURY)),
+    }
 
 
 def show(view: ViewContext) -> Json:
-    choice = view.catalog.choose(view.name)
-    model = Model(choice.model.name, tuple(choice.variants))
-    variants = model.usable or model.variants
-    first, info = variants[0], variants[0].info
-    # Nothing says what a command or a server runs, and a client that saw "embedding" might not offer it for chat.
-    able = {
-        each
-        for v in variants
-        for each in (v.adapter.abilities if v.adapter and v.info else (Ability.GENERATE, Ability.TOOLS))
-    }
-    capabilities = [word for ability, word in _CAPABILITIES.items() if ability in able]
+    """Describes one model by its preferred variant, with the capabilities of all."""
+    selection = view.catalog.select(view.name)
+    variants = selection.servable or selection.variants
+    first = variants[0]
+    info = first.info
+    planned = as_planned(first)
+    context = planned.context if planned else None
     architecture = info.architecture if info else "unknown"
-    facts: Json = {"general.architecture": architecture, "general.basename": model.name}
-    if first.context:
-        facts[f"{architecture}.context_length"] = first.context
+    facts: Json = {"general.architecture": architecture, "general.basename": selection.model.name}
+    if context:
+        facts[f"{architecture}.context_length"] = context
     if info:
-        facts |= {"general.parameter_count": info.parameters, f"{architecture}.embedding_length": info.shape.width}
+        facts["general.parameter_count"] = info.parameters
+        facts[f"{architecture}.embedding_length"] = info.shape.width
     return {
         "modelfile": "",
-        "parameters": f"num_ctx {first.context}" if first.context else "",
+        "parameters": f"num_ctx {context}" if context else "",
         "template": info.template if info else "",
         "details": _details(first),
         "model_info": facts,
-        "capabilities": capabilities + ["thinking"] * any(each.info.thinks for each in variants if each.info),
+        "capabilities": _capabilities(variants),
         "modified_at": _modified(first),
     }
 
 
-def _entry(variant: Variant) -> Json:
+def _capabilities(variants: Sequence[AnyVariant]) -> list[str]:
+    abilities: set[Ability] = set()
+    for variant in variants:
+        planned = as_planned(variant)
+        abilities |= planned.adapter.abilities if planned and planned.info else _ASSUMED_ABILITIES
+    capabilities = [word for ability, word in _CAPABILITIES.items() if ability in abilities]
+    if any(variant.info and variant.info.thinks for variant in variants):
+        capabilities.append("thinking")
+    return capabilities
+
+
+def _entry(variant: AnyVariant) -> Json:
     name = variant.model if ":" in variant.model else f"{variant.model}:latest"
     digest = hashlib.sha256(f"{name} {variant.origin}".encode(errors="replace")).hexdigest()
     size = variant.info.weights_bytes if variant.info else 0
     return {"name": name, "model": name, "size": size, "digest": digest, "details": _details(variant)}
 
 
-def _details(variant: Variant) -> Json:
+def _details(variant: AnyVariant) -> Json:
     info = variant.info
-    count = info.parameters if info else 0
     return {
         "parent_model": "",
         "format": variant.format,
         "family": info.architecture if info else "",
         "families": [info.architecture] if info else [],
-        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M" if count else "",
+        "parameter_size": _parameter_size(info.parameters if info else 0),
         "quantization_level": info.quantization if info else "",
     }
 
 
-def _modified(variant: Variant) -> str:
-    with suppress(OSError, ValueError, OverflowError):
-        if variant.info:
+def _parameter_size(count: int) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:.1f}B"
+    return f"{count / 1e6:.0f}M" if count else ""
+
+
+def _modified(variant: AnyVariant) -> str:
+    if variant.info:
+        with suppress(OSError, ValueError, OverflowError):
             return timestamp(variant.info.path.stat().st_mtime)
     return timestamp(0)

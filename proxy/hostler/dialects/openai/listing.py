@@ -8,21 +8,23 @@ from hostler_backends.protocol.request import Json
 from ...variants import Variant
 from ..dialect import ViewContext
 
-STARTED = int(time.time())
+STARTED = int(time.time())  # Every model's `created`, which clients require and Hostler doesn't know.
 
 Entry = Callable[[str, Sequence[Variant]], Json]
+"""Describes a model, from its name and the variants of it that can be served."""
 
 
 def entry(name: str, variants: Sequence[Variant]) -> Json:
-    formats = list(dict.fromkeys(variant.format for variant in variants if not variant.problem))
+    formats = list(dict.fromkeys(variant.format for variant in variants))
     return {"id": name, "object": "model", "created": STARTED, "owned_by": "hostler", "formats": formats}
 
 
 def all_models(view: ViewContext, entry: Entry = entry) -> Json:
-    return {"object": "list", "data": [entry(m.name, m.variants) for m in view.catalog.models.values() if m.offered]}
+    models = [model for model in view.catalog.models.values() if model.is_listed]
+    return {"object": "list", "data": [entry(model.name, model.servable) for model in models]}
 
 
 def one_model(view: ViewContext, entry: Entry = entry) -> Json:
-    choice = view.catalog.choose(view.name)
-    keys = [variant.key for variant in choice.variants]
-    return {**entry(view.name, choice.variants), "root": choice.model.name, "variants": keys}
+    selection = view.catalog.select(view.name)
+    keys = [variant.key for variant in selection.variants]
+    return {**entry(view.name, selection.servable), "root": selection.model.name, "variants": keys}

@@ -1,0 +1,109 @@
+"""A plan in the making: the actions so far, and what they have given away.
+
+The scheduler changes nothing in the fleet, so each decision looks here for what the earlier ones of the same plan did.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from hostler_backends.models.memory import size_words
+
+from ..errors import HostlerError, unavailable
+from .actions import Action, Admit
+from .states import State, Worker, WorkerGroup
+from .tickets import Grant, Waiter
+
+_READY_OR_SOON = (State.READY, State.STARTING, State.CHECKING)
+
+
+@dataclass(slots=True)
+class Snapshot:
+    """All that the scheduler knows of the fleet."""
+
+    waiters: Sequence[Waiter]  # In order of arrival.
+    groups: Collection[WorkerGroup]  # Those that have a process, or want one.
+    budget: int  # In bytes.
+    swap_after: float
+
+
+@dataclass(slots=True)
+class StartRequest:
+    """A request for one more worker of a variant, which still has to be given memory."""
+
+    group: WorkerGroup
+    waiting_since: float | None  # It is None for a worker that may take only free memory, and evicts nothing.
+
+
+class Draft:
+    def __init__(self, snapshot: Snapshot, now: float) -> None:
+        self.snapshot = snapshot
+        self.now = now
+        self.actions: list[Action] = []
+        self.wake_at = math.inf
+        self.start_requests: list[StartRequest] = []
+        self.reserved_workers: set[Worker] = set()  # Each is kept for a request that needs it alone.
+        self.promised: dict[WorkerGroup, int] = {}  # How many requests wait for workers that will soon be ready.
+        self.full: set[tuple[WorkerGroup, ...]] = set()  # The sets of groups that have had no room for a request.
+        self._admitted: dict[Worker, int] = {}
+
+    def admit(self, waiter: Waiter, grant: Grant) -> None:
+        self._admitted[grant.worker] = self._admitted.get(grant.worker, 0) + 1
+        self.actions.append(Admit(waiter, grant))
+
+    def load(self, worker: Worker) -> int:
+        """Returns how many requests a worker will have."""
+        return worker.in_flight + self._admitted.get(worker, 0)
+
+    def has_room(self, worker: Worker) -> bool:
+        return worker.concurrency is None or self.load(worker) < worker.concurrency
+
+    def is_due(self, moment: float) -> bool:
+        """Says whether a moment has come. If it hasn't, the plan will ask to be made again then."""
+        if moment <= self.now:
+            return True
+        self.wake_at = min(self.wake_at, moment)
+        return False
+
+    def starts_requested(self, group: WorkerGroup) -> int:
+        return len([each for each in self.start_requests if each.group is group])
+
+    def planned_size(self, group: WorkerGroup) -> int:
+        """Returns how many workers a group has, with those that this plan has asked for."""
+        return len(group.workers) + self.starts_requested(group)
+
+    def request_start(self, group: WorkerGroup, waiting_since: float | None, not_before: float) -> bool:
+        """Asks for one more worker of a group, if it may have one, and says whether it did."""
+        variant = group.variant
+        if not variant.managed or self.planned_size(group) >= variant.settings.replicas:
+            return False
+        if not self.is_due(not_before):
+            return False
+        has_a_worker = any(worker.state in _READY_OR_SOON for worker in group.workers)
+        if has_a_worker or self.starts_requested(group):
+            # A further replica takes only memory that is free.
+            waiting_since = None
+            if variant.footprint.each > self.snapshot.budget - reserved_bytes(self.snapshot.groups):
+                return False
+        elif self.blocked_by_pinned(group):
+            return False
+        self.start_requests.append(StartRequest(group, waiting_since))
+        return True
+
+    def blocked_by_pinned(self, group: WorkerGroup) -> HostlerError | None:
+        """Returns the error for a variant that can't start even if every worker that may be evicted is."""
+        pinned = [other for other in self.snapshot.groups if other is not group and other.variant.settings.pinned]
+        held = sum(other.variant.footprint.of(other.staying) for other in pinned)
+        needed = group.variant.footprint.of(1)
+        budget = self.snapshot.budget
+        if needed + held <= budget:
+            return None
+        names = ", ".join(dict.fromkeys(other.variant.model for other in pinned if other.workers))
+        numbers = f"needs {size_words(needed)}, and pinned models hold {size_words(held)} of {size_words(budget)}"
+        fix = f"Unload or unpin {names}, lower a `context`, or raise `memory`."
+        return unavailable("memory_pinned", f"{group.variant.model} {numbers}. {fix}", retry_after=60)
+
+
+def reserved_bytes(groups: Iterable[WorkerGroup]) -> int:
+    """Returns the memory that these groups hold. A worker holds its share from before its spawn to its exit."""
+    return sum(group.variant.footprint.of(len(group.workers)) for group in groups)

@@ -1,0 +1,227 @@
+"""The first step of a plan: where one waiting request goes. The rules are at the top of scheduler.py."""
+
+import math
+from enum import IntEnum
+
+from ..errors import Culprit, HostlerError, Retry
+from ..upstream.activity import BYTES_PER_TOKEN
+from .actions import Reject
+from .draft import Draft
+from .states import LEAVING, State, Worker, WorkerGroup
+from .tickets import Grant, Waiter
+
+# One request that crashes workers must not cost the others a long backoff.
+_LONGEST_WAIT_AFTER_CRASH = 2
+_USUAL_PREFILL = 0.002  # The seconds for each token, until a variant has been measured.
+_SOON_READY = (State.STARTING, State.CHECKING)
+_MAY_LEAVE = (State.CHECKING, *LEAVING)
+
+_OUTDATED = HostlerError(503, "no_worker", "The model changed. Try again.", Culprit.NOBODY, Retry.AFRESH, retry_after=1)
+
+_Preference = tuple[float, int]
+"""The order of variants that are equally ready. A lower one is better."""
+
+
+class _Readiness(IntEnum):
+    """How soon a variant could serve a request. A lower one is sooner."""
+
+    RUNNING = 0
+    STARTING = 1
+    COLD = 2
+    BACKING_OFF = 3
+
+
+def place(draft: Draft, waiter: Waiter) -> None:
+    """Admits a waiter, rejects it, or leaves it waiting, perhaps with a worker asked for."""
+    if any(group.retired for group in waiter.groups):
+        draft.actions.append(Reject(waiter, _OUTDATED))
+        return
+    # A waiter would fare no better than an earlier one for the same variants. Skipping it keeps long queues cheap.
+    is_ordinary = not waiter.ticket.avoided_workers
+    if is_ordinary and waiter.groups in draft.full:
+        return
+    if _follow_cache(draft, waiter):
+        return
+    tiers = _tiers(draft, waiter)
+    if not tiers:
+        _last_resort(draft, waiter)
+        return
+    for position, (readiness, groups) in enumerate(tiers):
+        workers = [worker for group in groups for worker in group.workers if _is_in_rotation(draft, worker)]
+        reason = _reason(waiter, groups[0], len(workers), spilled=position > 0)
+        if _admit_to_best(draft, waiter, workers, reason):
+            return
+        # A full variant spills onto what is there already, but never loads the model a second way.
+        may_wait_here = position == 0 or readiness <= _Readiness.STARTING
+        if may_wait_here and any(_promise(draft, waiter, group) for group in groups):
+            return
+    if is_ordinary:
+        draft.full.add(waiter.groups)
+
+
+def _follow_cache(draft: Draft, waiter: Waiter) -> bool:
+    """Sends a conversation to the worker that holds it, or has it wait there. It says whether it did either."""
+    ticket = waiter.ticket
+    prompt = ticket.fingerprint
+    if prompt is None:
+        return False
+    ready = [worker for worker in _usable_workers(waiter) if worker.state is State.READY]
+    held_bytes = {worker: worker.cache.match(prompt) for worker in ready}
+    if not any(held_bytes.values()):
+        return False
+    holder = max(ready, key=held_bytes.__getitem__)
+    if _admit_to_best(draft, waiter, [holder], "it holds this conversation"):
+        return True
+    # The holder is full. Waiting for it is worth as much as reading the prompt again would cost.
+    rereading = [
+        _prefill_seconds(worker.group, held_bytes[holder] - worker.cache.shared_bytes(prompt))
+        for worker in ready
+        if worker is not holder and draft.has_room(worker)
+    ]
+    patience = min(rereading, default=_prefill_seconds(holder.group, held_bytes[holder]))
+    return not draft.is_due(ticket.arrived + patience)
+
+
+def _prefill_seconds(group: WorkerGroup, prompt_bytes: int) -> float:
+    return prompt_bytes / BYTES_PER_TOKEN * (group.speed.prefill or _USUAL_PREFILL)
+
+
+def _usable_workers(waiter: Waiter) -> list[Worker]:
+    avoided = waiter.ticket.avoided_workers
+    return [worker for group in waiter.groups for worker in group.workers if worker not in avoided]
+
+
+def _tiers(draft: Draft, waiter: Waiter) -> list[tuple[_Readiness, list[WorkerGroup]]]:
+    """Sorts the groups that could serve a waiter into tiers, the best first. The groups of one tier share the load."""
+    tiers: dict[tuple[_Readiness, _Preference], list[WorkerGroup]] = {}
+    for group in waiter.groups:
+        readiness = _readiness(draft, waiter, group)
+        if readiness is not None:
+            tiers.setdefault((readiness, _preference(waiter, group)), []).append(group)
+    return [(key[0], tiers[key]) for key in sorted(tiers)]
+
+
+def _readiness(draft: Draft, waiter: Waiter, group: WorkerGroup) -> _Readiness | None:
+    """Returns how soon a group could serve a waiter, or None if it can't at all."""
+    variant = group.variant
+    workers = [worker for worker in group.workers if worker not in waiter.ticket.avoided_workers]
+    for worker in workers:
+        if worker.state is State.CHECKING or _is_in_rotation(draft, worker):
+            # An attached server is always up, so that must not put it ahead of a preferred variant that is cold.
+            return _Readiness.RUNNING if variant.managed else _Readiness.COLD
+    if any(worker.state is State.STARTING for worker in workers):
+        return _Readiness.STARTING
+    if not _could_start(draft, waiter, group):
+        return None
+    return _Readiness.COLD if draft.now >= group.backoff_until else _Readiness.BACKING_OFF
+
+
+def _could_start(draft: Draft, waiter: Waiter, group: WorkerGroup) -> bool:
+    """Says whether a waiter can expect a new worker of this group, now or after a backoff or a worker's exit."""
+    variant = group.variant
+    if not variant.managed:
+        return False
+    # A request is told of a failed start at once, and one that waited for that start doesn't cause another.
+    if group.start_error and (draft.now < group.backoff_until or group.failed_at >= waiter.ticket.arrived):
+        return False
+    sure_to_stay = sum(1 for worker in group.workers if worker.state not in _MAY_LEAVE)
+    return sure_to_stay < variant.settings.replicas and not draft.blocked_by_pinned(group)
+
+
+def _preference(waiter: Waiter, group: WorkerGroup) -> _Preference:
+    """Orders variants by `prefer`. Under `prefer: fastest`, the measured ones come first, by their speed."""
+    if not _goes_by_speed(group):
+        return math.inf, group.variant.rank
+    # Prefill counts only if it is known for all of them, or those without would look faster.
+    with_prefill = all(other.speed.prefill for other in waiter.groups if other.speed.decode)
+    return group.speed.seconds(with_prefill), 0
+
+
+def _goes_by_speed(group: WorkerGroup) -> bool:
+    return group.variant.by_speed and group.speed.decode > 0
+
+
+def _is_in_rotation(draft: Draft, worker: Worker) -> bool:
+    if worker.state is State.FAILING:
+        # It may have one trial request.
+        return draft.now >= worker.trial_at and draft.load(worker) == 0
+    return worker.state is State.READY
+
+
+def _admit_to_best(draft: Draft, waiter: Waiter, workers: list[Worker], reason: str) -> bool:
+    """Admits a waiter to the least loaded of these workers that has room, and says whether one had."""
+    ticket = waiter.ticket
+    candidates = [
+        worker
+        for worker in workers
+        if not (worker in ticket.avoided_workers or worker in draft.reserved_workers or worker.exclusive)
+    ]
+    if not ticket.alone:
+        candidates = [worker for worker in candidates if draft.has_room(worker)]
+    if not candidates:
+        return False
+
+    def order(worker: Worker) -> tuple[int, int, float]:
+        conversations = worker.cache.conversations if ticket.fingerprint else 0
+        return draft.load(worker), conversations, worker.last_used
+
+    best = min(candidates, key=order) if len(candidates) > 1 else candidates[0]
+    if ticket.alone:
+        # Later requests must neither join it nor keep the worker from emptying.
+        draft.reserved_workers.add(best)
+        if draft.load(best) > 0:
+            return False
+    draft.admit(waiter, Grant(best, reason))
+    return True
+
+
+def _promise(draft: Draft, waiter: Waiter, group: WorkerGroup) -> bool:
+    """Promises a waiter a worker that will soon be ready, asking for one if need be. It says whether it could."""
+    concurrency = group.variant.concurrency or 0
+    coming = concurrency * draft.starts_requested(group)
+    coming += sum(concurrency - worker.in_flight for worker in group.workers if worker.state in _SOON_READY)
+    promised = draft.promised.get(group, 0)
+    if promised >= coming:
+        # Requests that are left over from before a drain count from the drain, or they would undo the swap at once.
+        waiting_since = max(waiter.ticket.arrived, group.drained_at)
+        not_before = group.backoff_until
+        if not group.start_error:
+            not_before = min(not_before, group.failed_at + _LONGEST_WAIT_AFTER_CRASH)
+        if not draft.request_start(group, waiting_since, not_before):
+            return False
+    draft.promised[group] = promised + 1
+    return True
+
+
+def _last_resort(draft: Draft, waiter: Waiter) -> None:
+    """Deals with a waiter that no variant can serve in the usual way."""
+    # A failing worker is better than none: the requests that it failed may have been at fault.
+    failing = [worker for worker in _usable_workers(waiter) if worker.state is State.FAILING]
+    if failing:
+        _admit_to_best(draft, waiter, failing, "it is failing, but no other is left")
+    else:
+        draft.actions.append(Reject(waiter, _why_no_worker(draft, waiter)))
+
+
+def _why_no_worker(draft: Draft, waiter: Waiter) -> HostlerError:
+    for group in waiter.groups:
+        error = group.start_error or draft.blocked_by_pinned(group)
+        if error:
+            return error
+    message = f"{waiter.groups[0].variant.model} has no worker left to try."
+    return HostlerError(503, "no_worker", message, Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1)
+
+
+def _reason(waiter: Waiter, group: WorkerGroup, workers: int, spilled: bool) -> str:
+    """Says why a waiter goes to a tier that begins with this group and has so many workers."""
+    if waiter.ticket.avoided_workers:
+        return "an earlier worker failed"
+    if spilled:
+        return "the preferred variant was full"
+    if workers > 1:
+        return "the least loaded worker"
+    if len(waiter.groups) == 1:
+        return "the only worker for this request"
+    if _preference(waiter, group) > min(_preference(waiter, other) for other in waiter.groups):
+        return "the preferred variant was not running"
+    return "the fastest measured variant" if _goes_by_speed(group) else "the preferred variant"

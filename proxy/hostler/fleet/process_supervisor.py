@@ -1,0 +1,226 @@
+"""The supervisor of a worker that Hostler starts. It sees one process from its spawn to its exit."""
+
+import asyncio
+import logging
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from hostler_backends.engines.adapter import Program
+from hostler_backends.engines.engine import Engine
+from hostler_backends.family import cpu_seconds
+from hostler_backends.process import LogTail, Process
+from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.engine_api import EngineApi
+from hostler_backends.protocol.request import Request
+
+from ..caches import PromptCache, SavedCaches, SlotSaver
+from ..errors import Culprit, HostlerError
+from ..logs import journal
+from ..upstream.activity import Activity
+from ..upstream.client import Client
+from ..upstream.connection import Broken
+from ..upstream.exchange import Upstream
+from ..variants import environment
+from . import health
+from .states import State, Worker
+from .supervisor import Reports
+
+log = logging.getLogger("hostler")
+
+_GRACE_SECONDS = 5  # From SIGTERM to SIGKILL.
+_QUOTED_LINES = 12
+_MAX_SOCKET_PATH = 103  # This is macOS's limit.
+# A process that waits for a GPU uses little CPU, but an idle one uses still less: about 0.02% of a core.
+_LEAST_CPU_SHARE = 0.001
+_LEAST_CPU_SECONDS = 0.015  # Linux counts in hundredths of a second.
+
+
+@dataclass(frozen=True)
+class _Listener:
+    """Where a program is to listen."""
+
+    address: str  # A socket's path, or a port.
+    client: Client
+    folder: Path | None = None  # The socket's private folder.
+
+
+class ProcessSupervisor:
+    """Spawns a worker, waits for its first token, probes it while it is idle, and saves its cache before a stop."""
+
+    _task: asyncio.Task[None]
+
+    def __init__(
+        self, worker: Worker, program: Program, fleet: Reports, saved: SavedCaches, secrets: frozenset[str]
+    ) -> None:
+        """`secrets` are Hostler's API keys, which the process must not inherit."""
+        self._worker = worker
+        self._program = program
+        self._fleet = fleet
+        self._saved = saved
+        self._secrets = secrets
+        self._output = LogTail(partial(journal.add, worker.variant.model, worker.id, from_worker=True))
+        self._stop_asked = asyncio.Event()
+        self._check_asked = asyncio.Event()
+        self._cpu_seconds = 0.0  # As they were when the process was last seen to work.
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._supervise())
+
+    def check(self) -> None:
+        self._check_asked.set()
+
+    async def time_without_work(self, silent_seconds: float) -> float | None:
+        assert self._worker.pid is not None
+        used = await asyncio.to_thread(cpu_seconds, self._worker.pid)
+        least = max(self._worker.variant.settings.stall_timeout * _LEAST_CPU_SHARE, _LEAST_CPU_SECONDS)
+        # The sum falls when a child of the process exits, which is a sign of work too.
+        if abs(used - self._cpu_seconds) < least:
+            return 0
+        self._cpu_seconds = used
+        return None
+
+    def stop(self) -> None:
+        self._stop_asked.set()
+
+    async def wait_until_ended(self) -> None:
+        await asyncio.wait([self._task])
+
+    async def _supervise(self) -> None:
+        worker = self._worker
+        fault: str | None = "hit a bug in Hostler"
+        try:
+            env = environment(worker.variant.settings)
+            self._program, notice = await asyncio.to_thread(self._program.as_installed, env)
+            if notice:
+                log.warning("%s: %s", worker.id, notice, extra=worker.log_fields)
+            with _listener(self._program) as listener:
+                fault = await self._run_process(listener, env)
+        except (OSError, ValueError) as error:
+            fault = f"could not be run ({error})"
+        finally:
+            self._fleet.ended(worker, fault, self._output.last(_QUOTED_LINES))
+
+    async def _run_process(self, listener: _Listener, env: Mapping[str, str]) -> str | None:
+        """Runs the process until it ends. It returns what went wrong, or None after a stop that was no fault."""
+        worker = self._worker
+        command = self._program.command(listener.address)
+        process_env = self._program.environment(self._without_secrets(env), listener.address)
+        process = await Process.start(command, process_env, self._output, listener.folder)
+        upstream = Upstream(worker.id, listener.client, self._program, Activity(worker.group.speed))
+        self._fleet.connected(worker, upstream, process.pid)
+
+        monitoring = asyncio.create_task(self._monitor(upstream, listener.folder))
+        exited = asyncio.create_task(process.exited.wait())
+        tasks = [monitoring, exited, asyncio.create_task(self._stop_asked.wait())]
+        grace = 0
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if self._stop_asked.is_set() and not worker.faulty:
+                grace = _GRACE_SECONDS
+                monitoring.cancel()
+                await worker.cache.save_all()
+                return None
+            # A dying process's sockets close just before it exits, and its exit says more.
+            await asyncio.wait([exited], timeout=0.1)
+            if exited.done():
+                return process.ending
+            return monitoring.result() if monitoring.done() else "stopped producing tokens"
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._fleet.ending(worker)
+            upstream.client.close()
+            await process.stop(grace)
+
+    def _without_secrets(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Drops the variables that hold one of Hostler's keys, unless the variant's own `env` sets them."""
+        own = self._worker.variant.settings.env
+        return {name: value for name, value in env.items() if value not in self._secrets or name in own}
+
+    async def _monitor(self, upstream: Upstream, folder: Path | None) -> str:
+        """Waits until the worker is ready, and then probes it for ever. It returns only if it never gets ready."""
+        settings = self._worker.variant.settings
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(settings.start_timeout):
+                probe = await health.first_result(upstream, self._program.probes)
+                if isinstance(self._program, Engine) and folder and Ability.GENERATE in self._program.abilities:
+                    await self._equip(self._program, upstream, folder)
+        except TimeoutError:
+            return f"produced no token within its `start_timeout` of {settings.start_timeout:g} s"
+        except HostlerError as error:
+            return f"runs but produces no token ({error})"
+        # A check may take as long as the load did, because the weights may have been paged out.
+        check_timeout = max(settings.probe_timeout, time.monotonic() - began)
+        self._fleet.became_ready(self._worker)
+        while True:
+            await self._probe_or_check(upstream, probe, check_timeout)
+
+    async def _equip(self, engine: Engine, upstream: Upstream, folder: Path) -> None:
+        """Sets up the worker's prompt cache. Only the engine knows if it batches this model, or what `args` did."""
+        concurrency = engine.concurrency
+        with suppress(Broken):
+            concurrency = await EngineApi(upstream.client.ask).concurrency() or concurrency
+        key = await asyncio.to_thread(engine.cache_key, environment(self._worker.variant.settings))
+        self._saved.forget_entries()
+        saver = SlotSaver(self._saved, engine, engine.cache_layout(concurrency), upstream, folder, key)
+        self._fleet.equipped(self._worker, concurrency, PromptCache(saver))
+
+    async def _probe_or_check(self, upstream: Upstream, probe: Request, check_timeout: float) -> None:
+        """Waits until a probe is due or a check is asked for, and makes it."""
+        worker = self._worker
+        try:
+            async with asyncio.timeout(worker.variant.settings.probe_interval):
+                await self._check_asked.wait()
+        except TimeoutError:
+            await self._probe_if_idle(upstream)
+        self._check_asked.clear()
+        if worker.state is State.CHECKING:
+            self._fleet.checked(worker, await self._works(upstream, probe, check_timeout))
+
+    async def _probe_if_idle(self, upstream: Upstream) -> None:
+        worker = self._worker
+        last_used = worker.last_used
+        if worker.in_flight or await health.answers(upstream, worker.variant.settings.probe_timeout):
+            return
+        # If a request came meanwhile, that may be why the answer was slow.
+        if worker.last_used == last_used:
+            self._fleet.missed_probe(worker)
+
+    async def _works(self, upstream: Upstream, probe: Request, timeout: float) -> bool:
+        """Says whether the worker produces a result. One that has requests is excused for being slow or full."""
+        is_busy = self._worker.in_flight > 0
+        try:
+            async with asyncio.timeout(timeout):
+                await health.produce(upstream, probe)
+        except TimeoutError:
+            return is_busy
+        except HostlerError as error:
+            return is_busy and error.culprit is Culprit.NOBODY
+        return True
+
+
+@contextmanager
+def _listener(program: Program) -> Iterator[_Listener]:
+    """Chooses a free loopback port for a program, or keeps a private folder for its socket during the block."""
+    if not program.listens_on_socket:
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        yield _Listener(str(port), Client(f"http://127.0.0.1:{port}/v1"))
+        return
+    path_length = len(tempfile.gettempdir().encode()) + len("/hostler-12345678/worker.sock")
+    parent = None if path_length <= _MAX_SOCKET_PATH else "/tmp"
+    folder = Path(tempfile.mkdtemp(prefix="hostler-", dir=parent))
+    try:
+        path = str(folder / "worker.sock")
+        yield _Listener(path, Client("http://localhost/v1", socket=path), folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

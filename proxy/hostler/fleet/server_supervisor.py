@@ -1,0 +1,45 @@
+"""The supervisor of a model on an attached server, which Hostler can neither start nor stop."""
+
+from ..upstream.activity import Activity
+from ..upstream.client import Client
+from ..upstream.exchange import Upstream
+from ..variants import Server
+from . import health
+from .states import Worker
+from .supervisor import Reports
+
+
+class ServerSupervisor:
+    """Holds the connections to the server. Whether the server is up is known from its model list, in the catalog."""
+
+    def __init__(self, worker: Worker, server: Server, fleet: Reports) -> None:
+        self._worker = worker
+        self._fleet = fleet
+        self._client = Client(server.base_url, api_key=server.settings.api_key)
+
+    def start(self) -> None:
+        worker = self._worker
+        upstream = Upstream(worker.id, self._client, worker.variant.adapter, Activity(worker.group.speed))
+        self._fleet.connected(worker, upstream)
+
+    def check(self) -> None:
+        # Asking for a token could make the server load a model, so it is judged by its clients' requests alone.
+        self._fleet.checked(self._worker, works=True)
+
+    async def time_without_work(self, silent_seconds: float) -> float | None:
+        # Only an answer can show that a server is alive, and it is not troubled for one until that would matter.
+        settings = self._worker.variant.settings
+        if silent_seconds < settings.stall_timeout:
+            return 0
+        timeout = min(settings.probe_timeout, settings.stall_timeout)
+        if await health.answers(self._worker.upstream, timeout):
+            return None
+        return timeout
+
+    def stop(self) -> None:
+        # Open requests keep their connections, and finish.
+        self._client.close()
+        self._fleet.ended(self._worker)
+
+    async def wait_until_ended(self) -> None:
+        """Returns at once, because `stop` has nothing to wait for."""

@@ -1,0 +1,100 @@
+"""Which slot a request gets, and what is saved, restored and erased around it, on an engine that only takes notes."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from hostler.caches import PromptCache, SavedCaches, SlotSaver, Store
+from hostler.errors import bad_request
+from hostler.upstream.exchange import Upstream
+from hostler_backends.engines.engine import CacheLayout
+from support.prompts import fingerprint_of, serve, turn
+
+
+@pytest.fixture
+async def engine(tmp_path, monkeypatch):
+    """Its `start` gives a new worker's cache, and `asked` lists what workers were asked to do with their slots."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    saved = SavedCaches()
+    saved.set_limit(2**20)
+    asked = []
+
+    async def ask(path, body):
+        asked.append(path.removeprefix("/slots/").replace("?action=", " "))
+        return {"n_saved": 1}
+
+    def start(slots=3, pool_tokens=None):
+        upstream = Upstream("w", SimpleNamespace(ask=ask), adapter=None)
+        layout = CacheLayout(slots, can_save=True, pool_tokens=pool_tokens)
+        adapter = SimpleNamespace(saved_bytes=lambda tokens: tokens)
+        return PromptCache(SlotSaver(saved, adapter, layout, upstream, tmp_path, "key"))
+
+    yield SimpleNamespace(start=start, asked=asked, saved=saved)
+    await saved.settle()
+
+
+def unrelated(name):
+    return fingerprint_of([{"role": "user", "content": f"{name} " * 200}])
+
+
+async def test_a_shared_system_prompt_is_no_match():
+    cache = PromptCache()
+    await serve(cache, turn("a"))
+    assert cache.match(turn("a", 2)) == turn("a").size
+    assert cache.match(turn("b")) == 0
+    assert cache.shared_bytes(turn("b")) > 3000
+
+
+async def test_conversations_keep_their_slots_until_all_are_taken_and_then_the_oldest_goes(engine):
+    assert await serve(engine.start(), turn("a"), turn("b"), turn("c"), turn("a", 2), turn("d")) == [0, 1, 2, 0, 1]
+
+
+async def test_a_slot_that_is_mostly_the_prompts_start_goes_before_an_older_one(engine):
+    assert await serve(engine.start(slots=2), unrelated("x"), turn("a"), turn("b")) == [0, 1, 1]
+
+
+async def test_two_requests_never_share_a_slot_and_one_too_many_gets_none(engine):
+    cache = engine.start(slots=2)
+    async with cache.use(turn("a")) as first, cache.use(turn("a")) as second, cache.use(turn("a")) as third:
+        assert [first.number, second.number, third.number] == [0, 1, None]
+
+
+async def test_a_refused_request_leaves_the_slots_conversation(engine):
+    cache = engine.start(slots=1)
+    await serve(cache, turn("a"))
+    with pytest.raises(Exception, match="no"):
+        async with cache.use(unrelated("x")):
+            raise bad_request("no")
+    assert cache.match(turn("a", 2)) > 0
+
+
+async def test_the_next_worker_restores_what_was_saved_except_what_asked_not_to_be(engine):
+    cache = engine.start()
+    await serve(cache, unrelated("a"), unrelated("b"))
+    await serve(cache, unrelated("c"), may_save=False)
+    await cache.save_all()
+    await cache.save_all()
+    assert engine.asked == ["1 save", "0 save"]
+    await serve(engine.start(), unrelated("c"), unrelated("a"))
+    assert engine.asked[2:] == ["1 restore"]
+
+
+async def test_a_long_system_prompt_is_copied_from_an_idle_slot(engine):
+    await serve(engine.start(), turn("a"), turn("b"))
+    assert engine.asked == ["0 save", "1 restore"]
+
+
+async def test_the_oldest_are_saved_and_erased_until_the_prompt_fits_in_the_pool(engine):
+    await serve(engine.start(slots=4, pool_tokens=350), *map(unrelated, "abcd"))
+    assert engine.asked == ["0 save", "0 erase"]
+
+
+async def test_the_notes_are_read_again_only_after_a_change(engine, monkeypatch):
+    readings = []
+    read = Store.entries
+    monkeypatch.setattr(Store, "entries", lambda store, key: readings.append(key) or read(store, key))
+    cache = engine.start()
+    await serve(cache, *map(unrelated, "abcde"))
+    assert len(readings) == 1
+    await cache.save_all()
+    assert len(await engine.saved.entries("key")) == 3
