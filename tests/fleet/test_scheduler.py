@@ -141,3 +141,9 @@ def test_a_pinned_worker_is_never_evicted_and_whoever_it_shuts_out_is_told_at_on
 def test_a_further_replica_takes_only_free_memory_and_shares_mapped_weights():
     assert decide([waiter(group("a", 2, size=4, replicas=2))], group("b", 0, size=4)) == []
     assert decide([waiter(group("a", 2, size=1, shared=8, replicas=2))]) == ["start a"]
+
+
+def test_replicas_leave_together_if_only_that_frees_their_shared_weights():
+    replicas = group("a", 0, 0, shared=8, replicas=2)
+    actions = decide([waiter(group("b", size=8))], replicas)
+    assert actions[:-1] == ["drain a0", "stop a0", "drain a1", "stop a1"]

@@ -82,10 +82,10 @@ class Room:
     def _evictable_for(self, group: WorkerGroup) -> list[Worker]:
         evictable = []
         for other in self._draft.snapshot.groups:
-            if other is group or other.variant.settings.pinned:
+            if other is group or other.variant.settings.pinned or not _holds_memory(other):
                 continue
             for worker in other.workers:
-                if worker.state in _EVICTABLE and worker not in self._leaving and self._freed_by([worker]):
+                if worker.state in _EVICTABLE and worker not in self._leaving:
                     evictable.append(worker)
         return evictable
 
@@ -135,8 +135,7 @@ def surplus(groups: Collection[WorkerGroup], budget: int) -> list[Worker]:
             sizes[worker.group] -= 1
             leaving.append(worker)
     for worker in workers:
-        frees_memory = _cost_of_one_more(worker.group, sizes[worker.group] - 1) > 0
-        if worker not in leaving and frees_memory and _bytes_of(sizes) > budget:
+        if worker not in leaving and _holds_memory(worker.group) and _bytes_of(sizes) > budget:
             sizes[worker.group] -= 1
             leaving.append(worker)
     return leaving
@@ -146,6 +145,11 @@ def _urgency(request: StartRequest) -> tuple[float, bool]:
     """Orders start requests: the longest wait first, and among equals the pinned."""
     since = math.inf if request.waiting_since is None else request.waiting_since
     return since, not request.group.variant.settings.pinned
+
+
+def _holds_memory(group: WorkerGroup) -> bool:
+    """A command without a `memory` setting holds none, so evicting it would gain nothing."""
+    return group.variant.footprint.of(1) > 0
 
 
 def _bytes_of(sizes: Counter[WorkerGroup]) -> int:
