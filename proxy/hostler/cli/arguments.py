@@ -93,7 +93,7 @@ def _add_caches(commands: _Commands) -> None:
 
 def _add_bench(commands: _Commands) -> None:
     bench = _add_command(commands, "bench", "measure each variant of some models, or any OpenAI endpoint", json=True)
-    bench.add_argument("models", nargs="+", metavar="MODEL", help="a name, perhaps with a pin, or a SOURCE")
+    bench.add_argument("models", nargs="+", metavar="MODEL", help="a name, perhaps with a selector, or a SOURCE")
     bench.add_argument("--url", help="measure this endpoint instead. A key is read from $HOSTLER_API_KEY")
     bench.add_argument("--prompt-tokens", type=_number, default=256, metavar="N", help="roughly; default: 256")
     bench.add_argument("--output-tokens", type=_number, default=64, metavar="N", help="at most; default: 64")

@@ -135,7 +135,7 @@ def _blank_results(remote: Remote, name: str) -> Iterator[Result]:
         result |= {field: variant[field] for field in _COPIED_FROM_STATUS}
         problem = variant["problem"]
         if not problem and not variant["pinned_name"]:
-            problem = "No pin tells it from the others. Make it a model of its own."
+            problem = "No selector tells it from the others. Make it a model of its own."
         if problem:
             result["problem"] = f"{variant['source']}: {problem}"
         yield result

@@ -24,8 +24,12 @@ from . import page
 from .endpoint import read_body
 from .reload import Reloader
 
+_LONGEST_NAME = 1024
+
 
 class Admin:
+    """The routes that need no worker. `routes` has them for each dialect, whose views replace OpenAI's."""
+
     def __init__(
         self, inventory: Inventory, fleet: Fleet, metrics: Metrics, recent: RecentRequests, reloader: Reloader
     ) -> None:
@@ -34,11 +38,11 @@ class Admin:
         self._metrics = metrics
         self._recent = recent
         self._reloader = reloader
-        own = [
+        own_routes = [
             Route("/", self._root),
             Route("/health", self._health),
             Route("/metrics", self._scrape),
-            Route("/api/hello", self._health),  # Claude Code's probe
+            Route("/api/hello", self._health),  # Claude Code asks this to see if it is connected.
             Route("/hostler/status", self._status),
             Route("/hostler/requests", self._requests),
             Route("/hostler/logs", self._logs),
@@ -46,7 +50,9 @@ class Admin:
             Route("/hostler/load", self._load, methods=["POST"]),
             Route("/hostler/unload", self._unload, methods=["POST"]),
         ]
-        self.routes = {each: [*self._views({**DEFAULT.views, **each.views}), *own] for each in DIALECTS}
+        self.routes = {}
+        for dialect in DIALECTS:
+            self.routes[dialect] = [*self._views({**DEFAULT.views, **dialect.views}), *own_routes]
 
     def _views(self, views: Mapping[str, View]) -> list[Route]:
         return [Route(path, partial(self._view, view), methods=[view.method]) for path, view in views.items()]
@@ -84,17 +90,21 @@ class Admin:
         return _json({"requests": self._recent.as_json()})
 
     async def _logs(self, request: Request) -> Response:
-        name, after = request.query_params.get("model"), request.query_params.get("after", "0")
+        name = request.query_params.get("model")
+        after = request.query_params.get("after", "0")
         if not (after.isdecimal() and len(after) < 20):
             raise bad_request("`after` must be the `last` of an earlier answer.", "after")
         await self._inventory.opened.wait()
-        model = self._inventory.catalog.select(name[:1024]).model.name if name else ""
-        lines = [line._asdict() | {"text": self._fleet.redact(line.text)} for line in journal.since(int(after), model)]
+        model = self._inventory.catalog.select(name[:_LONGEST_NAME]).model.name if name else ""
+        lines = []
+        for line in journal.since(int(after), model):
+            lines.append({**line._asdict(), "text": self._fleet.redact(line.text)})
         return _json({"lines": lines, "last": journal.last})
 
     async def _load(self, request: Request) -> Response:
         selection = await self._inventory.select(await _model_named_in(request))
-        return _json({"worker": worker_status(await self._fleet.load(selection.able_to(frozenset())))})
+        worker = await self._fleet.load(selection.able_to(frozenset()))
+        return _json({"worker": worker_status(worker)})
 
     async def _unload(self, request: Request) -> Response:
         name = await _model_named_in(request)
@@ -104,8 +114,10 @@ class Admin:
 
 
 class _Named(msgspec.Struct):
-    model: Annotated[str, msgspec.Meta(max_length=1024)] = ""
-    name: Annotated[str, msgspec.Meta(max_length=1024)] = ""  # what older Ollama clients call it
+    """A body that names a model."""
+
+    model: Annotated[str, msgspec.Meta(max_length=_LONGEST_NAME)] = ""
+    name: Annotated[str, msgspec.Meta(max_length=_LONGEST_NAME)] = ""  # Older Ollama clients use this key.
 
 
 async def _model_named_in(request: Request) -> str:
@@ -116,5 +128,5 @@ async def _model_named_in(request: Request) -> str:
 
 
 def _json(value: object) -> Response:
-    """msgspec would refuse a path with bytes that are no text."""
+    # This uses the standard encoder, because msgspec would refuse a path that holds bytes which are not text.
     return Response(json.dumps(value, separators=(",", ":")), media_type="application/json")

@@ -1,4 +1,4 @@
-"""Puts the parts together, and serves until a signal asks for a drain."""
+"""Puts the parts together, and serves until a signal asks Hostler to stop."""
 
 import asyncio
 import gc
@@ -29,7 +29,7 @@ from .reload import Reloader
 
 log = logging.getLogger("hostler")
 
-_TICK_SECONDS = 0.1  # uvicorn's
+_TICK_SECONDS = 0.1  # This is how often uvicorn calls `on_tick`.
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -41,6 +41,7 @@ async def serve(
     host: Host,
     on_ready: Callable[[Catalog], None],
 ) -> None:
+    """Runs Hostler on these sockets. It returns when every worker has stopped."""
     metrics = Metrics()
     fleet = Fleet(metrics, settings, budget.bytes)
     metrics.watch(fleet)
@@ -59,16 +60,19 @@ async def serve(
     loop.add_signal_handler(signal.SIGHUP, reloader.ask)
 
     async def adopt(new: Settings) -> None:
-        app.guards, endpoint.settings, server.settings = Guards(new), new, new
+        app.guards = Guards(new)
+        endpoint.settings = new
+        server.settings = new
         await inventory.adopt(new, Budget.of(new.memory, budget.machine))
         await fleet.saved_caches.trim()
 
     async def open_inventory() -> None:
-        """Beside the server, which listens at once. Requests wait for the first catalog."""
+        """Builds the first catalog, and then follows the config. The server listens meanwhile, and requests wait."""
         host.notify("READY=1")
         await inventory.start()
         on_ready(inventory.catalog)
-        gc.freeze()  # or each full collection walks through every imported module again
+        # Otherwise each full collection would walk through every imported module again.
+        gc.freeze()
         await fleet.saved_caches.trim()
         await reloader.run(adopt)
 
@@ -84,6 +88,8 @@ async def serve(
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, with Hostler's own way of stopping, and a tick for the clients' timeouts."""
+
     def __init__(self, app: App, settings: Settings, host: Host, fleet: Fleet) -> None:
         config = uvicorn.Config(
             app,
@@ -96,10 +102,13 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             date_header=False,
-            timeout_keep_alive=120,  # longer than clients' own, so that it is never closed under a request
+            # This is longer than clients keep a connection, so that one is never closed just as a request is sent.
+            timeout_keep_alive=120,
         )
         super().__init__(config)
-        self.settings, self._host, self._fleet = settings, host, fleet
+        self.settings = settings
+        self._host = host
+        self._fleet = fleet
 
     async def on_tick(self, counter: int) -> bool:
         self._host.tick(busy=self._fleet.busy)
@@ -110,11 +119,11 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again at its end, before the workers have been stopped."""
+        """Leaves signals to Hostler. uvicorn would raise one again at its end, before the workers had been stopped."""
         yield
 
     def drain(self) -> None:
-        """The first signal lets requests finish; a second one, or the timeout, ends them."""
+        """Handles a signal to stop. The first lets requests finish, and a second one or the timeout ends them."""
         if self.should_exit:
             self.force_exit = True
             return
@@ -125,14 +134,15 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(seconds, self.drain)
 
     async def _wait_tasks_to_complete(self) -> None:
-        """uvicorn's own also waits for every connection to close, even after a second signal."""
+        """Waits for requests and connections to end. Unlike uvicorn's own, it stops waiting at a second signal."""
         while (self.server_state.tasks or self.server_state.connections) and not self.force_exit:
             await self.on_tick(0)
             await asyncio.sleep(_TICK_SECONDS)
 
     async def end_requests(self) -> None:
-        """A cancelled request sends its error; one whose client has stopped reading gets a second to do so."""
-        if tasks := list(self.server_state.tasks):
-            for task in tasks:
-                task.cancel()
+        """Cancels the remaining requests, and gives them a second to send their errors."""
+        tasks = list(self.server_state.tasks)
+        for task in tasks:
+            task.cancel()
+        if tasks:
             await asyncio.wait(tasks, timeout=1)
