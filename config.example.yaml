@@ -29,7 +29,7 @@ models:
   # The short form: a name and one source. A source is a GGUF file, an MLX folder or a Hugging Face repo.
   tiny: HuggingFaceTB/SmolLM2-135M-Instruct
 
-  # One name in both formats. Clients ask for qwen3-8b, or pin one: qwen3-8b:mlx, qwen3-8b:gguf, qwen3-8b:q4_k_m.
+  # One name in both formats. Clients ask for qwen3-8b, or one of qwen3-8b:mlx, qwen3-8b:gguf, qwen3-8b:q4_k_m.
 #-  qwen3-8b:
 #-    aliases: [gpt-4o, "claude-*"]
 #-    prefer: [mlx, gguf]           # or fastest, after `hostler bench qwen3-8b`
