@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from ..models.info import Format, ModelInfo
-from ..models.names import letters, one_word
+from ..models.names import alphanumeric, one_word
 from .walk import Found
 
 
@@ -43,7 +43,12 @@ def _claim(found: Found) -> tuple[bool, bool, float, str]:
     modified = 0.0
     with suppress(OSError):
         modified = found.info.path.stat().st_mtime
-    return bool(found.mark), letters(found.info.finetune) not in letters(found.name), modified, str(found.info.path)
+    return (
+        bool(found.mark),
+        alphanumeric(found.info.finetune) not in alphanumeric(found.name),
+        modified,
+        str(found.info.path),
+    )
 
 
 def _names(found: Found) -> Iterator[str]:
@@ -58,7 +63,7 @@ def _same_model(one: Found, other: Found) -> bool:
     a, b = one.info, other.info
     if (a.format, a.quantization) == (b.format, b.quantization):
         return os.path.realpath(a.path) == os.path.realpath(b.path)  # two such builds are two models, or two makers'
-    if a.format is b.format is Format.GGUF and letters(a.finetune) != letters(b.finetune):
+    if a.format is b.format is Format.GGUF and alphanumeric(a.finetune) != alphanumeric(b.finetune):
         return False
     same_size = (a.task, a.shape.width) == (b.task, b.shape.width) and abs(
         len(a.shape.layers) - len(b.shape.layers)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..models.info import ModelError
+from ..models.json_file import read_json
 from ..models.names import quantization_in, short_name
-from ..models.safetensors import read_json
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..models.info import ModelError
-from ..models.safetensors import read_json
+from ..models.json_file import read_json
 from ..models.source import cache_home, hub_cache
 
 

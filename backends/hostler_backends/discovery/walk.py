@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..models import describe
 from ..models.info import ModelError, ModelInfo
-from ..models.names import SHARD, flat_repo, is_draft, is_projector, letters, short_name
+from ..models.names import SHARD, alphanumeric, is_draft, is_projector, repo_prefix, short_name
 from ..models.source import snapshots
 from .ollama import read_manifest
 
@@ -56,9 +56,9 @@ class _Place:
             return self.name or own
         if self.name.startswith(f"{own}-"):
             return self.name
-        if self.repo in _NAMELESS or letters(self.repo) in letters(own):
+        if self.repo in _NAMELESS or alphanumeric(self.repo) in alphanumeric(own):
             return own
-        return self.repo if letters(own) in letters(self.repo) else f"{self.repo}/{own}"
+        return self.repo if alphanumeric(own) in alphanumeric(self.repo) else f"{self.repo}/{own}"
 
 
 class Walk:
@@ -116,7 +116,7 @@ class Walk:
         elif (shard := SHARD.search(path.name)) and int(shard["number"]) > 1:
             self._skip(path, "is a later part of a split model.")
         else:
-            if repo := flat_repo(path.name):
+            if repo := repo_prefix(path.name):
                 place = _Place.of_repo(*repo.partition("_")[::2])
             name = place.name_for(path.name)
             self._add(path, name, place.owner if place.repo or place.name == name else place.name)
@@ -145,7 +145,7 @@ class Walk:
                 self._skip(file, str(error).removeprefix(f"{file} "))
                 continue
             # Ollama's qwen2.5:7b is the instruct model, and elsewhere qwen2.5-7b is the base.
-            mark = "" if letters(info.finetune) in letters(manifest.name) else short_name(info.finetune)
+            mark = "" if alphanumeric(info.finetune) in alphanumeric(manifest.name) else short_name(info.finetune)
             owner = "ollama" if manifest.owner == "library" else manifest.owner.lower()
             self.found.append(Found(info, manifest.name, owner, mark, manifest.alias))
 

@@ -1,43 +1,61 @@
-"""Model files: what they are, without loading them."""
+"""Describes model files from their headers, without loading them."""
 
 import os
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from .gguf import describe_gguf, projector_beside, projector_bytes, shards
+from .gguf import describe_gguf, shards
 from .info import Format, ModelError, ModelInfo, Task
 from .mlx import describe_mlx
+from .projector import projector_beside, projector_bytes
 
 
 def describe(path: Path, projector: Path | None = None) -> ModelInfo:
-    """The content decides the format; a file's name doesn't. Files that haven't changed are not read again."""
+    """Describes the GGUF file or the MLX folder at this path.
+
+    A file's name doesn't matter: Ollama's GGUF files have no suffix. Files that haven't changed are not read again.
+    Without a `projector`, a GGUF chat model gets the one that lies beside it, if there is one.
+    """
     try:
         if not (path.is_dir() or path.is_file()):
             raise ModelError(
                 f"{path} doesn't exist. Name a GGUF file, an MLX folder or a Hugging Face repo (org/name)."
             )
-        info = _describe(path, _stamp(path.iterdir() if path.is_dir() else shards(path)))
+        info = _describe_cached(path, _file_versions(path))
         if isinstance(info, str):
             raise ModelError(info)
-        if info.format is Format.GGUF and info.task is Task.CHAT:
-            projector = projector or projector_beside(info.path)
-            if projector and (size := projector_bytes(projector)):
-                return replace(info, vision=True, projector=projector, projector_bytes=size)
+        return _with_projector(info, projector)
     except OSError as error:
         raise ModelError(f"{path} can't be read: {error.strerror}.") from None
-    return info
 
 
-def _stamp(files: Iterable[Path]) -> frozenset[tuple[int, int, int]]:
-    stats = (file.stat() for file in files if os.path.exists(file))  # noqa: PTH110 - Path's can raise
+def _file_versions(path: Path) -> frozenset[tuple[int, int, int]]:
+    """A value that changes whenever one of the model's files is added, removed, replaced or written to."""
+    files = path.iterdir() if path.is_dir() else shards(path)
+    stats = [file.stat() for file in files if os.path.exists(file)]  # noqa: PTH110 - Path.exists can raise
     return frozenset((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats)
 
 
 @lru_cache(maxsize=4096)
-def _describe(path: Path, stamp: object) -> ModelInfo | str:
+def _describe_cached(path: Path, file_versions: object) -> ModelInfo | str:
+    """The model's description, or the message that says why it can't be used.
+
+    `file_versions` is only there to be part of the cache's key. A failure is returned because `lru_cache` doesn't
+    remember exceptions, and a broken file would be read again at every scan.
+    """
     try:
         return describe_mlx(path) if path.is_dir() else describe_gguf(path)
     except ModelError as error:
         return str(error)
+
+
+def _with_projector(info: ModelInfo, projector: Path | None) -> ModelInfo:
+    """Adds vision to a GGUF chat model that has a usable projector."""
+    if info.format is not Format.GGUF or info.task is not Task.CHAT:
+        return info
+    projector = projector or projector_beside(info.path)
+    size = projector_bytes(projector) if projector else 0
+    if not size:
+        return info
+    return replace(info, vision=True, projector=projector, projector_bytes=size)

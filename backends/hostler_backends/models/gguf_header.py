@@ -1,6 +1,22 @@
 """Reads a GGUF file's header in bounded time and memory.
 
-The `gguf` package builds every vocabulary entry, which takes seconds. This reader steps over long arrays.
+A GGUF file is laid out as follows. Numbers are little-endian, and a string is a u64 length and that many bytes.
+
+    the magic "GGUF", a u32 version, a u64 count of tensors and a u64 count of metadata keys
+    for each key:     its name, a u32 value type and the value
+    for each tensor:  its name, a u32 rank, a u64 for each dimension, a u32 tensor type and a u64 offset into the data
+    padding up to a multiple of `general.alignment`
+    the tensors' data
+
+A value is a number, a string or an array. An array is a u32 value type, a u64 count and the items.
+
+Most of a header is the tokenizer: its vocabulary and its merges are arrays of hundreds of thousands of strings. The
+`gguf` package builds every one of them, which takes seconds. Hostler needs only their count, so this reader skips them.
+An array doesn't state its size in bytes, so skipping it still means hopping from one string's length to the next. That
+loop takes most of the time. Many models share a vocabulary, so the reader remembers the size of each one that it has
+been through, and jumps over it in the next file.
+
+A file may be damaged or half downloaded, so every count is checked against a limit before it is used.
 """
 
 import math
@@ -10,11 +26,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from .info import MAX_LAYERS, ModelError
+from .info import ModelError
 
-MAGIC = b"GGUF"
+_MAGIC = b"GGUF"
+_VERSIONS = (2, 3)
+_DEFAULT_ALIGNMENT = 32
 
-# type id: name, values in a block, bytes in a block
+# Tensors are stored in blocks. For each tensor type: its name, the values in a block and the bytes in a block.
 TENSOR_TYPES = {
     0: ("F32", 1, 4), 1: ("F16", 1, 2), 2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20), 6: ("Q5_0", 32, 22),
     7: ("Q5_1", 32, 24), 8: ("Q8_0", 32, 34), 9: ("Q8_1", 32, 40), 10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110),
@@ -26,30 +44,45 @@ TENSOR_TYPES = {
     39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18),
 }  # fmt: skip
 
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
-_LENGTH = struct.Struct("<Q")
+# The types of metadata values. Each type of number is given with its code in the `struct` module.
+_NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING = 8
+_ARRAY = 9
+_STRING_LENGTH = struct.Struct("<Q")
 
-# Each limit is several times what the largest real models need.
+# A file that passes one of these limits is taken to be corrupt. Real models stay well within them.
 _MAX_KEYS = 2048
 _MAX_TENSORS = 65_536
-_MAX_STRINGS = 4_000_000
-_MAX_KEPT_TEXT = 1024
-_MAX_KEPT_TEMPLATE = 100_000
-_WINDOW = 256 * 1024
-_EDGE = 256
+_MAX_STRINGS = 4_000_000  # in all of a file's arrays together
+_MAX_NAME_BYTES = 256
+_MAX_RANK = 4
 
-# Many models share a vocabulary. From its count and first bytes, to its size and the bytes around its end.
+# A value that is longer than this is skipped.
+_MAX_KEPT_STRING_BYTES = 1024
+_MAX_KEPT_TEMPLATE_BYTES = 100_000
+_MAX_KEPT_NUMBERS = 512  # the only arrays that Hostler reads hold one number for each layer
+
+_BUFFER_BYTES = 256 * 1024  # it must hold the longest value that is kept
+
+_VOCABULARY_STRINGS = 10_000  # an array of more strings than this is worth remembering
+_MAX_KNOWN_VOCABULARIES = 1000
+_SAMPLE_BYTES = 256  # how much of each end of a vocabulary is compared
+_NEXT_KEY_BYTES = 24  # how much of what follows it is compared: the next key's length and the start of its name
+
+# The vocabularies that have been skipped before. The key is the count of strings and the first bytes.
+# The value is the size in bytes, and the bytes around the end.
 known_vocabularies: dict[tuple[int, bytes], tuple[int, bytes]] = {}
 
 
 class Skipped(NamedTuple):
-    """An array or a text that was too long to keep."""
+    """Stands in the metadata for an array or a string that was not kept."""
 
-    length: int
+    length: int  # an array's items, or a string's bytes
 
 
 class Tensor(NamedTuple):
+    """One tensor's name, type and size."""
+
     name: str
     type: str
     parameters: int
@@ -58,158 +91,233 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
+    """A file's metadata and its tensors. A value is a number, a string, a tuple of numbers or `Skipped`."""
+
     metadata: dict[str, object]
     tensors: list[Tensor]
 
 
 def read_header(path: Path) -> Header:
+    """Reads one file's header, and checks that the file is long enough to hold its tensors."""
     try:
         with path.open("rb", buffering=0) as file:
-            return _Reader(file).header()
+            return _Parser(file).header()
     except OSError as error:
         raise ModelError(f"{path} can't be read: {error.strerror}.") from None
-    except _Damaged as error:
+    except _BadFile as error:
         raise ModelError(f"{path} {error}") from None
 
 
-class _Damaged(Exception):
+class _BadFile(Exception):
+    """What is wrong with a file and how to fix it, in words that follow the file's path."""
+
     def __init__(self, problem: str, fix: str = "Download it again.") -> None:
         super().__init__(f"{problem}. {fix}")
 
 
-class _Reader:
+class _TensorEntry(NamedTuple):
+    """A tensor as the header lists it. The offset comes first so that entries sort by it."""
+
+    offset: int
+    name: str
+    type_id: int
+    parameters: int
+
+
+class _Cursor:
+    """A position in a file that only moves forward, and a buffer of the bytes there."""
+
     def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._size = os.fstat(file.fileno()).st_size
-        self._window = b""
-        self._start = 0  # where the window begins in the file
-        self._at = 0  # position in the window; past its end after a skip
+        self._descriptor = file.fileno()
+        self.file_size = os.fstat(self._descriptor).st_size
+        self._buffer = b""
+        self._buffer_start = 0  # where the buffer begins in the file
+        self._offset = 0  # the position within the buffer; a skip can move it past the buffer's end
+
+    @property
+    def position(self) -> int:
+        return self._buffer_start + self._offset
+
+    def read(self, length: int) -> bytes:
+        self._fill(length)
+        start = self._offset
+        self._offset += length
+        return self._buffer[start : self._offset]
+
+    def unpack(self, codes: str) -> tuple[int, ...]:
+        """Reads little-endian numbers, given their codes in the `struct` module."""
+        layout = f"<{codes}"
+        return struct.unpack(layout, self.read(struct.calcsize(layout)))
+
+    def peek(self, position: int, length: int) -> bytes:
+        """Reads from anywhere in the file, without moving."""
+        return os.pread(self._descriptor, length, position)
+
+    def skip(self, length: int) -> None:
+        self._offset += length
+        if self.position > self.file_size:
+            raise _BadFile("is cut short: it ends inside its header")
+
+    def skip_strings(self, count: int) -> None:
+        """Moves past this many strings. The inner loop runs for every string, so it uses only local variables."""
+        unpack_length = _STRING_LENGTH.unpack_from
+        length_bytes = _STRING_LENGTH.size
+        while count:
+            self._fill(length_bytes)
+            buffer = self._buffer
+            offset = self._offset
+            last_offset = len(buffer) - length_bytes  # the last at which the buffer holds a whole length
+            while count and offset <= last_offset:
+                offset += length_bytes + unpack_length(buffer, offset)[0]
+                count -= 1
+            self.skip(offset - self._offset)
+
+    def _fill(self, length: int) -> None:
+        """Makes sure that the buffer holds the next `length` bytes."""
+        if self._offset + length <= len(self._buffer):
+            return
+        self._buffer_start = self.position
+        self._offset = 0
+        self._buffer = self.peek(self._buffer_start, _BUFFER_BYTES)
+        if len(self._buffer) < length:
+            raise _BadFile("is cut short: it ends inside its header")
+
+
+class _Parser:
+    """Reads the parts of one header in their order."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._cursor = _Cursor(file)
+        self._file_size = self._cursor.file_size
         self._strings_left = _MAX_STRINGS
 
     def header(self) -> Header:
-        if self._size < len(MAGIC) or self._take(len(MAGIC)) != MAGIC:
-            raise _Damaged("is not a GGUF file", "Name a GGUF file, or the folder of an MLX model.")
-        (version,) = self._unpack("I")
-        if version not in (2, 3):
-            raise _Damaged(f"has GGUF version {version}", "Use a little-endian file of version 2 or 3.")
-        tensors, keys = self._count("tensors", _MAX_TENSORS), self._count("metadata keys", _MAX_KEYS)
-        metadata = dict(self._entry() for _ in range(keys))
-        entries = [self._tensor_entry() for _ in range(tensors)]
-        alignment = metadata.get("general.alignment", 32)
+        if self._file_size < len(_MAGIC) or self._cursor.read(len(_MAGIC)) != _MAGIC:
+            raise _BadFile("is not a GGUF file", "Name a GGUF file, or the folder of an MLX model.")
+        version = self._u32()
+        if version not in _VERSIONS:
+            raise _BadFile(f"has GGUF version {version}", "Use a little-endian file of version 2 or 3.")
+        tensor_count = self._count("tensors", _MAX_TENSORS)
+        key_count = self._count("metadata keys", _MAX_KEYS)
+
+        metadata = dict(self._key_and_value() for _ in range(key_count))
+        entries = [self._tensor_entry() for _ in range(tensor_count)]
+
+        alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment <= 0:
-            raise _Damaged("is corrupt: its alignment is not a positive number")
-        data_start = -(-(self._start + self._at) // alignment) * alignment
-        return Header(metadata, self._tensors(entries, data_start))
+            raise _BadFile("is corrupt: its alignment is not a positive number")
+        header_end = self._cursor.position
+        padding = -header_end % alignment
+        return Header(metadata, self._sized_tensors(entries, data_start=header_end + padding))
 
-    def _tensors(self, entries: list[tuple[int, str, int, int]], data_start: int) -> list[Tensor]:
-        tensors = []
-        end = self._size - data_start
-        for offset, name, kind, parameters in sorted(entries, reverse=True):
-            if kind in TENSOR_TYPES:
-                label, block, block_bytes = TENSOR_TYPES[kind]
-                size = parameters // block * block_bytes
-            else:  # a type newer than this table still fills the gap up to the next tensor
-                label, size = f"type {kind}", max(end - offset, 1)
-            if data_start + offset + size > self._size:
-                needed = data_start + offset + size
-                raise _Damaged(f"is cut short: it has {self._size:,} bytes and its tensors need {needed:,}")
-            tensors.append(Tensor(name, label, parameters, size))
-            end = offset
-        return tensors[::-1]
+    def _key_and_value(self) -> tuple[str, object]:
+        key = self._name()
+        value_type = self._u32()
+        if value_type == _STRING:
+            is_template = key == "tokenizer.chat_template"
+            return key, self._string(_MAX_KEPT_TEMPLATE_BYTES if is_template else _MAX_KEPT_STRING_BYTES)
+        if value_type == _ARRAY:
+            return key, self._array()
+        (number,) = self._cursor.unpack(_number_code(value_type))
+        return key, number
 
-    def _tensor_entry(self) -> tuple[int, str, int, int]:
-        name = self._name()
-        (rank,) = self._unpack("I")
-        if rank > 4:
-            raise _Damaged(f"is corrupt: it claims a tensor of {rank:,} dimensions")
-        *dimensions, kind, offset = self._unpack(f"{rank}QIQ")
-        return offset, name, kind, math.prod(dimensions)
-
-    def _entry(self) -> tuple[str, object]:
-        name, (kind,) = self._name(), self._unpack("I")
-        return name, self._value(kind, _MAX_KEPT_TEMPLATE if name == "tokenizer.chat_template" else _MAX_KEPT_TEXT)
-
-    def _value(self, kind: int, longest_text: int) -> object:
-        if kind == _STRING:
-            length = self._count("bytes in one text", self._size)
-            if length <= longest_text:
-                return self._take(length).decode(errors="replace")
-            self._skip(length)
-            return Skipped(length)
-        if kind == _ARRAY:
-            return self._array()
-        return self._unpack(self._code(kind))[0]
-
-    def _array(self) -> object:
-        (kind,) = self._unpack("I")
-        if kind == _STRING:
-            length = self._count("texts in one array", self._strings_left)
-            self._strings_left -= length
-            (self._skip_vocabulary if length > 10_000 else self._skip_strings)(length)
-            return Skipped(length)
-        code = self._code(kind)
-        length = self._count("numbers in one array", self._size)
-        if length <= MAX_LAYERS // 8:  # only per-layer values matter, and real models have far fewer layers
-            return self._unpack(f"{length}{code}")
-        self._skip(length * struct.calcsize(code))
+    def _string(self, max_kept_bytes: int) -> str | Skipped:
+        length = self._count("bytes in one text", self._file_size)
+        if length <= max_kept_bytes:
+            return self._cursor.read(length).decode(errors="replace")
+        self._cursor.skip(length)
         return Skipped(length)
 
-    def _skip_vocabulary(self, length: int) -> None:
-        """Jumps over one that begins and ends exactly as another file's did, and is followed by the same key."""
-        start = self._start + self._at
-        key = length, os.pread(self._file.fileno(), _EDGE, start)
-        size, edge = known_vocabularies.get(key, (0, None))
-        if size and self._edge(start + size) == edge:
-            return self._skip(size)
-        self._skip_strings(length)
-        if len(known_vocabularies) < 1000:
-            known_vocabularies[key] = self._start + self._at - start, self._edge(self._start + self._at)
-        return None
+    def _array(self) -> tuple[int, ...] | Skipped:
+        item_type = self._u32()
+        if item_type == _STRING:
+            return self._string_array()
+        code = _number_code(item_type)
+        count = self._count("numbers in one array", self._file_size)
+        if count <= _MAX_KEPT_NUMBERS:
+            return self._cursor.unpack(f"{count}{code}")
+        self._cursor.skip(count * struct.calcsize(code))
+        return Skipped(count)
 
-    def _edge(self, end: int) -> bytes:
-        return os.pread(self._file.fileno(), _EDGE + 24, end - _EDGE)
+    def _string_array(self) -> Skipped:
+        count = self._count("texts in one array", self._strings_left)
+        self._strings_left -= count
+        if count > _VOCABULARY_STRINGS:
+            self._skip_vocabulary(count)
+        else:
+            self._cursor.skip_strings(count)
+        return Skipped(count)
 
-    def _skip_strings(self, left: int) -> None:
-        """The hot loop: a vocabulary and its merges are hundreds of thousands of strings."""
-        read_length = _LENGTH.unpack_from
-        while left:
-            self._fill(8)
-            window, at, last = self._window, self._at, len(self._window) - 8
-            while left and at <= last:
-                at += 8 + read_length(window, at)[0]
-                left -= 1
-            self._skip(at - self._at)
+    def _skip_vocabulary(self, count: int) -> None:
+        """Moves past a long array of strings, in one jump if an earlier file had the same one.
 
-    def _code(self, kind: int) -> str:
-        if kind not in _NUMBERS:
-            raise _Damaged(f"is corrupt: it has a value of the unknown type {kind}")
-        return _NUMBERS[kind]
+        It counts as the same if it has as many strings, begins and ends with the same bytes, and is followed by a key
+        that begins the same.
+        """
+        start = self._cursor.position
+        key = (count, self._cursor.peek(start, _SAMPLE_BYTES))
+        if known := known_vocabularies.get(key):
+            size, ending = known
+            if self._bytes_around(start + size) == ending:
+                self._cursor.skip(size)
+                return
+        self._cursor.skip_strings(count)
+        if len(known_vocabularies) < _MAX_KNOWN_VOCABULARIES:
+            end = self._cursor.position
+            known_vocabularies[key] = (end - start, self._bytes_around(end))
+
+    def _bytes_around(self, end: int) -> bytes:
+        """The last bytes of a vocabulary that ends at this position, and the first bytes after it."""
+        return self._cursor.peek(end - _SAMPLE_BYTES, _SAMPLE_BYTES + _NEXT_KEY_BYTES)
+
+    def _tensor_entry(self) -> _TensorEntry:
+        name = self._name()
+        rank = self._u32()
+        if rank > _MAX_RANK:
+            raise _BadFile(f"is corrupt: it claims a tensor of {rank:,} dimensions")
+        *dimensions, type_id, offset = self._cursor.unpack(f"{rank}QIQ")
+        return _TensorEntry(offset, name, type_id, math.prod(dimensions))
+
+    def _sized_tensors(self, entries: list[_TensorEntry], data_start: int) -> list[Tensor]:
+        """Works out each tensor's size in bytes, and checks that the file holds it.
+
+        It goes from the last tensor to the first, so that it always knows where the following tensor begins.
+        """
+        tensors = []
+        next_offset = self._file_size - data_start
+        for entry in sorted(entries, reverse=True):
+            if entry.type_id in TENSOR_TYPES:
+                type_name, block_values, block_bytes = TENSOR_TYPES[entry.type_id]
+                size = entry.parameters // block_values * block_bytes
+            else:
+                # The type is newer than the table. The tensor must fill the gap up to the next one.
+                type_name = f"type {entry.type_id}"
+                size = max(next_offset - entry.offset, 1)
+            end = data_start + entry.offset + size
+            if end > self._file_size:
+                raise _BadFile(f"is cut short: it has {self._file_size:,} bytes and its tensors need {end:,}")
+            tensors.append(Tensor(entry.name, type_name, entry.parameters, size))
+            next_offset = entry.offset
+        tensors.reverse()
+        return tensors
 
     def _name(self) -> str:
-        return self._take(self._count("bytes in one name", 256)).decode(errors="replace")
+        length = self._count("bytes in one name", _MAX_NAME_BYTES)
+        return self._cursor.read(length).decode(errors="replace")
 
     def _count(self, what: str, limit: int) -> int:
-        (value,) = self._unpack("Q")
-        if value > limit:
-            raise _Damaged(f"is corrupt or cut short: it claims {value:,} {what}")
+        """Reads a u64 that counts `what`, and refuses the file if it is above the limit."""
+        (count,) = self._cursor.unpack("Q")
+        if count > limit:
+            raise _BadFile(f"is corrupt or cut short: it claims {count:,} {what}")
+        return count
+
+    def _u32(self) -> int:
+        (value,) = self._cursor.unpack("I")
         return value
 
-    def _unpack(self, layout: str) -> tuple[int, ...]:
-        return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
 
-    def _take(self, length: int) -> bytes:
-        self._fill(length)
-        self._at += length
-        return self._window[self._at - length : self._at]
-
-    def _skip(self, length: int) -> None:
-        self._at += length
-        if self._start + self._at > self._size:
-            raise _Damaged("is cut short: it ends inside its header")
-
-    def _fill(self, length: int) -> None:
-        if self._at + length > len(self._window):
-            self._start, self._at = self._start + self._at, 0
-            self._window = os.pread(self._file.fileno(), _WINDOW, self._start)
-            if len(self._window) < length:
-                raise _Damaged("is cut short: it ends inside its header")
+def _number_code(value_type: int) -> str:
+    if value_type not in _NUMBER_CODES:
+        raise _BadFile(f"is corrupt: it has a value of the unknown type {value_type}")
+    return _NUMBER_CODES[value_type]

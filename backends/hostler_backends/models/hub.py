@@ -1,19 +1,24 @@
-"""Downloads one model from the Hugging Face hub into its usual cache.
+"""Downloads one model from the Hugging Face hub into its usual cache, whose layout source.py describes.
 
-The proxy runs this as a program (`REPO[:QUANT] [FORMAT=WHY-NOT ...]`), so that it can stop a download and never
-holds huggingface-hub in memory. Progress goes to standard error, and the reason for a failure to standard output.
+The proxy runs this file as a program, so that it can stop a download and never holds huggingface-hub in memory:
+
+    python -m hostler_backends.models.hub REPO[:QUANT] [FORMAT=REASON ...]
+
+Each FORMAT=REASON names a format that can't run on this machine, and says why. Progress goes to standard error, and
+the reason for a failure to standard output.
 """
 
 import fcntl
 import hashlib
+import os
 import shutil
+import signal
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 from huggingface_hub import HfApi, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
@@ -23,47 +28,52 @@ from huggingface_hub.utils._headers import build_hf_headers
 from tqdm import tqdm
 
 from .info import Format, ModelError
-from .memory import size_words
+from .memory import MIB, size_words
 from .names import is_projector, is_weights
 from .source import Repo, hub_cache
 
-_FOLDER_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
-_POOLING = "1_Pooling/config.json"  # marks an embedding model
-_SPARE_DISK = 256 * 2**20
-_MAX_PLAIN_HTTP = 50 * 10**9  # the hub serves larger files only through Xet
+# What a folder of safetensors needs beside its weights: configs, the chat template and the tokenizer.
+_SUPPORT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+_POOLING_CONFIG = "1_Pooling/config.json"  # marks an embedding model
+
+_SPARE_DISK_BYTES = 256 * MIB
+_MAX_PLAIN_HTTP_BYTES = 50 * 10**9  # the hub serves larger files only through its Xet protocol
+
+# How often the progress bar is drawn. In a log, each drawing is a line.
+_TERMINAL_PROGRESS_SECONDS = 0.1
+_LOG_PROGRESS_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class _File:
+    """One file of a repo, and where the cache keeps it."""
+
     name: str
     size: int
-    sha256: str | None  # only large files have one
+    sha256: str | None  # the hub gives one only for large files
     blob: Path
 
     @property
     def partial(self) -> Path:
+        """Where it lies until it is whole."""
         return self.blob.with_name(f"{self.blob.name}.incomplete")
 
     @property
     def missing_bytes(self) -> int:
         if self.blob.exists():
             return 0
-        return max(self.size - (self.partial.stat().st_size if self.partial.exists() else 0), 0)
+        downloaded = self.partial.stat().st_size if self.partial.exists() else 0
+        return max(self.size - downloaded, 0)
 
 
 def download(repo: Repo, unusable: Mapping[str, str]) -> Path:
-    """Returns its file or folder. `unusable` says why a format can't run here, best learnt before a download."""
+    """Downloads what the cache lacks of a model, and returns its GGUF file or its folder.
+
+    `unusable` has a reason for each format that can't run here. A model of such a format is refused with that reason
+    before anything is downloaded.
+    """
     try:
-        kind, files = _choose(repo, _list(repo))
-        if kind in unusable:
-            raise ModelError(unusable[kind])
-        _check_disk(repo, sum(file.missing_bytes for file in files))
-        links = are_symlinks_supported(hub_cache())  # else a blob that is there would be copied, and held twice
-        for file in files:
-            if links and file.sha256 and file.size < _MAX_PLAIN_HTTP:
-                _fetch_blob(repo, file)
-            last = Path(hf_hub_download(repo.id, file.name, cache_dir=hub_cache()))  # links a blob that is there
-        return last if kind is Format.GGUF else last.parent
+        return _download(repo, unusable)
     except ModelError:
         raise
     except GatedRepoError:
@@ -72,75 +82,137 @@ def download(repo: Repo, unusable: Mapping[str, str]) -> Path:
         raise ModelError(
             f"{repo.id} is neither a path here nor a repo on the hub. Check its spelling; a private one needs HF_TOKEN."
         ) from None
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise ModelError(f"{repo} could not be downloaded: {' '.join(str(error).split())}") from None
+    except Exception as error:  # huggingface-hub lets the errors of its HTTP library through
+        one_line = " ".join(str(error).split())
+        raise ModelError(f"{repo} could not be downloaded: {one_line}") from None
 
 
-def _list(repo: Repo) -> dict[str, _File]:
+def _download(repo: Repo, unusable: Mapping[str, str]) -> Path:
+    model_format, files = _needed_files(repo, _list_files(repo))
+    if model_format in unusable:
+        raise ModelError(unusable[model_format])
+    _check_disk(repo, sum(file.missing_bytes for file in files))
+
+    # hf_hub_download finds a blob that is already there, and only links it into the snapshot.
+    # Without symlinks it would copy the blob, and the disk would hold the file twice.
+    can_link = are_symlinks_supported(hub_cache())
+    for file in files:
+        if can_link and file.sha256 and file.size < _MAX_PLAIN_HTTP_BYTES:
+            _download_blob(repo, file)
+        last_path = Path(hf_hub_download(repo.id, file.name, cache_dir=hub_cache()))
+    return last_path if model_format is Format.GGUF else last_path.parent
+
+
+def _list_files(repo: Repo) -> dict[str, _File]:
+    """Asks the hub for all the files of a repo."""
     files = {}
     for entry in HfApi().list_repo_tree(repo.id, recursive=True):
         if isinstance(entry, RepoFile):
             sha256 = entry.lfs.sha256 if entry.lfs else None
+            # The hash comes from the server. Taking only its last part keeps the blob inside the cache.
             blob = repo.folder / "blobs" / Path(sha256 or entry.blob_id).name
             files[entry.path] = _File(entry.path, entry.size, sha256, blob)
     return files
 
 
-def _choose(repo: Repo, files: Mapping[str, _File]) -> tuple[Format, list[_File]]:
-    """The weights come last, so that an interrupted download never looks like a whole model."""
-    if weights := repo.choose_gguf(files):
+def _needed_files(repo: Repo, files: Mapping[str, _File]) -> tuple[Format, list[_File]]:
+    """The model's format, and the files to download in their order.
+
+    The weights come last, so that an interrupted download never looks like a whole model.
+    """
+    if shards := repo.choose_gguf(files):
+        needed = [files[name] for name in shards]
         projectors = [file for name, file in files.items() if is_projector(name) and name.endswith(".gguf")]
-        return Format.GGUF, [*sorted(projectors, key=lambda file: file.size)[:1], *(files[name] for name in weights)]
-    if not (weights := list(filter(is_weights, files))):
+        if projectors:
+            needed.insert(0, min(projectors, key=lambda file: file.size))
+        return Format.GGUF, needed
+
+    weights = [name for name in files if is_weights(name)]
+    if not weights:
         raise ModelError(f"{repo.id} has neither GGUF files nor safetensors weights. Choose another build of it.")
-    names = [name for name in files if "/" not in name and any(fnmatch(name, glob) for glob in _FOLDER_FILES)]
-    return Format.MLX, [files[name] for name in (*names, *{_POOLING} & files.keys(), *weights)]
+    names = [name for name in files if _is_support_file(name)]
+    if _POOLING_CONFIG in files:
+        names.append(_POOLING_CONFIG)
+    return Format.MLX, [files[name] for name in names + weights]
 
 
-def _check_disk(repo: Repo, needed: int) -> None:
-    hub_cache().mkdir(parents=True, exist_ok=True)
-    free = shutil.disk_usage(hub_cache()).free
-    if needed and needed + _SPARE_DISK > free:
+def _is_support_file(name: str) -> bool:
+    return "/" not in name and any(fnmatch(name, pattern) for pattern in _SUPPORT_FILES)
+
+
+def _check_disk(repo: Repo, missing_bytes: int) -> None:
+    """Raises if the download would leave the cache's disk nearly full."""
+    cache = hub_cache()
+    cache.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(cache).free
+    needed = missing_bytes + _SPARE_DISK_BYTES
+    if missing_bytes and needed > free:
         raise ModelError(
-            f"{repo} needs {size_words(needed + _SPARE_DISK)} of disk, and {hub_cache()} has {size_words(free)} free. "
+            f"{repo} needs {size_words(needed)} of disk, and {cache} has {size_words(free)} free. "
             "Make room, or set HF_HUB_CACHE to a folder on another disk."
         )
 
 
-def _fetch_blob(repo: Repo, file: _File) -> None:
-    """hf_hub_download throws a partial file away, and shows no progress in a log. This resumes one, and does."""
+def _download_blob(repo: Repo, file: _File) -> None:
+    """Downloads a large file into the cache's blobs, and checks its SHA-256.
+
+    Unlike hf_hub_download, it resumes a partial file, and its progress shows in a log.
+    """
     if file.blob.exists():
         return
     file.blob.parent.mkdir(parents=True, exist_ok=True)
-    with file.partial.open("a+b") as out:
-        fcntl.flock(out, fcntl.LOCK_EX)
-        if file.blob.exists():  # another download finished it meanwhile
-            return
-        bar = cast(Any, partial(_bar, interval=0.1 if sys.stderr.isatty() else 10))
-        if (have := out.seek(0, 2)) < file.size:
-            url, headers = hf_hub_url(repo.id, file.name), build_hf_headers()
-            options = {"expected_size": file.size, "displayed_filename": file.name, "tqdm_class": bar}
-            try:
-                http_get(url, out, resume_size=have, headers=headers, **options)
-            finally:
-                if not out.seek(0, 2):  # a refused download is not an unfinished one
-                    file.partial.unlink()
-        out.seek(0)
-        if hashlib.file_digest(out, "sha256").hexdigest() != file.sha256:
+    with file.partial.open("a+b") as partial:
+        fcntl.flock(partial, fcntl.LOCK_EX)
+        if file.blob.exists():
+            return  # another download finished it while this one waited for the lock
+        _download_rest(repo, file, partial)
+        partial.seek(0)
+        if hashlib.file_digest(partial, "sha256").hexdigest() != file.sha256:
             file.partial.unlink()
             raise ModelError(f"{file.name} arrived damaged, and was deleted. Download {repo} again.")
         file.partial.rename(file.blob)
 
 
-def _bar(*, interval: float, desc: str, total: int, initial: int, **ignored: object) -> Any:
+def _download_rest(repo: Repo, file: _File, partial: BinaryIO) -> None:
+    """Appends to the partial file whatever it still lacks."""
+    downloaded = partial.seek(0, os.SEEK_END)
+    if downloaded >= file.size:
+        return
+    url = hf_hub_url(repo.id, file.name)
+    headers = build_hf_headers()
+    try:
+        http_get(
+            url,
+            partial,
+            resume_size=downloaded,
+            headers=headers,
+            expected_size=file.size,
+            displayed_filename=file.name,
+            tqdm_class=cast(Any, _progress_bar),
+        )
+    finally:
+        # A refused download leaves an empty file, which `hostler models` would list as an unfinished download.
+        if partial.seek(0, os.SEEK_END) == 0:
+            file.partial.unlink()
+
+
+def _progress_bar(*, desc: str, total: int, initial: int, **ignored: object) -> Any:
+    """Makes the progress bar for `http_get`. That function's own bar shows only on a terminal."""
+    interval = _TERMINAL_PROGRESS_SECONDS if sys.stderr.isatty() else _LOG_PROGRESS_SECONDS
     return tqdm(desc=desc, total=total, initial=initial, unit="B", unit_scale=True, mininterval=interval)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    repo = Repo(*sys.argv[1].split(":"))
+    unusable = dict(argument.split("=", 1) for argument in sys.argv[2:])
     try:
-        download(Repo(*sys.argv[1].split(":")), dict(argument.split("=", 1) for argument in sys.argv[2:]))
-    except ModelError as failure:
-        print(failure)
+        download(repo, unusable)
+    except ModelError as error:
+        print(error)
         sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)  # as a shell reports a program that Ctrl-C ended
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""What a model's header says about it."""
+"""The description of a model, in the same terms for every format."""
 
 import sys
 from collections import Counter
@@ -8,18 +8,29 @@ from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 
+# A header that claims more than these is not believed.
+MAX_LAYERS = 4096
+_COUNT_LIMIT = 2**40
+_SAMPLING_LIMITS = {"temperature": 5, "top_p": 1, "min_p": 1, "top_k": 10_000}
+
+_SIGNS_OF_REASONING = ("</think>", "enable_thinking", "reasoning_effort")  # in a chat template
+
 
 class ModelError(Exception):
     """A source can't be used. The message names the cause and the fix."""
 
 
 class Format(StrEnum):
+    """How a model's weights are stored, which decides the engines that can run it."""
+
     MLX = "mlx"
     GGUF = "gguf"
     OTHER = "other"
 
 
 class Task(StrEnum):
+    """What a model is for."""
+
     CHAT = "chat"
     EMBED = "embed"
     RERANK = "rerank"
@@ -27,7 +38,7 @@ class Task(StrEnum):
 
 @dataclass(frozen=True)
 class Share:
-    """The tensors of one type."""
+    """The total size of a model's tensors of one type."""
 
     parameters: int = 0
     bytes: int = 0
@@ -38,11 +49,11 @@ class Share:
 
 @dataclass(frozen=True)
 class Layer:
-    """What one layer remembers of a request."""
+    """What one layer keeps in memory for a request, counted in values. memory.py turns them into bytes."""
 
-    kv_values: int = 0  # for each token, keys and values together
-    window: int | None = None  # only this many recent tokens are kept
-    state_values: int = 0  # a recurrent state, whose size doesn't depend on the tokens
+    kv_values: int = 0  # what each token adds to the KV cache, keys and values together
+    window: int | None = None  # a sliding window: only this many of the latest tokens are kept
+    state_values: int = 0  # a recurrent state, whose size doesn't depend on the number of tokens
 
 
 @dataclass(frozen=True)
@@ -50,43 +61,48 @@ class Shape:
     """The dimensions that decide how much memory a model needs beyond its weights."""
 
     layers: tuple[Layer, ...]
-    width: int
-    feed_forward: int
-    heads: int
-    vocabulary: int
-    value_bits: int = 16  # of activations and of an unquantised KV cache
-    head_size: int = 0  # the largest, where an engine's memory depends on it
+    width: int  # the hidden size
+    feed_forward: int  # the feed-forward size; in a mixture of experts, that of the active experts together
+    heads: int  # attention heads
+    vocabulary: int  # tokens in the vocabulary
+    value_bits: int = 16  # the size of an activation, and of a value in an unquantised KV cache
+    head_size: int = 0  # that of the largest attention head; only MLX's memory depends on it
 
     @cached_property
     def layer_counts(self) -> tuple[tuple[Layer, int], ...]:
+        """Each distinct layer, and how many of it the model has."""
         return tuple(Counter(self.layers).items())
 
     @cached_property
     def bounded(self) -> "Shape":
-        """Only its sliding windows and recurrent states."""
-        return replace(self, layers=tuple(each if each.window else replace(each, kv_values=0) for each in self.layers))
+        """This shape with only the memory that stops growing: its sliding windows and its recurrent states."""
+        layers = [layer if layer.window else replace(layer, kv_values=0) for layer in self.layers]
+        return replace(self, layers=tuple(layers))
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    path: Path
+    """What the headers of a model's files say about it."""
+
+    path: Path  # the folder, the file, or the first shard of a split file
     format: Format
     architecture: str
     task: Task
     quantization: str
-    context_length: int | None
+    context_length: int | None  # the longest context that it was made for
     shape: Shape
-    tensors: Mapping[str, Share]
-    sampling: Mapping[str, float] = field(default_factory=dict)  # its makers' recommended values
-    finetune: str = ""  # what a GGUF header says sets it apart from its base
-    template: str = field(default="", repr=False)  # for chats
+    tensors: Mapping[str, Share]  # by tensor type
+    sampling: Mapping[str, float] = field(default_factory=dict)  # the values that its makers recommend
+    finetune: str = ""  # a GGUF header's `general.finetune`, such as "Instruct"
+    template: str = field(default="", repr=False)  # its chat template
     vision: bool = False
     projector: Path | None = None
     projector_bytes: int = 0
 
     @property
     def thinks(self) -> bool:
-        return any(word in self.template for word in ("</think>", "enable_thinking", "reasoning_effort"))
+        """Whether its chat template shows it to be a reasoning model."""
+        return any(sign in self.template for sign in _SIGNS_OF_REASONING)
 
     @property
     def parameters(self) -> int:
@@ -101,24 +117,25 @@ class ModelInfo:
         return self.weights_bytes * 8 / self.parameters
 
 
-MAX_LAYERS = 4096
+# Any key of a header may hold a value of any type. These functions take only what makes sense.
 
 
-def text(value: object) -> str:
-    """Many models have the same template, so it is kept once."""
+def as_text(value: object) -> str:
+    """The value if it is a string, or else "". It is interned, because many models have the same long template."""
     return sys.intern(value) if isinstance(value, str) else ""
 
 
-def count(value: object, default: int = 0) -> int:
-    """A dimension from a header, where any key may hold anything."""
-    return value if type(value) is int and 0 < value < 2**40 else default
+def as_count(value: object, default: int = 0) -> int:
+    """The value if it is a positive integer of a believable size, or else the default."""
+    return value if type(value) is int and 0 < value < _COUNT_LIMIT else default
 
 
-def sampling_values(values: Mapping[str, object]) -> dict[str, float]:
-    """The usable ones among a model's recommended sampling values."""
-    limits = {"temperature": 5, "top_p": 1, "min_p": 1, "top_k": 10_000}
-    return {
-        name: int(value) if name == "top_k" else round(value, 6)
-        for name, limit in limits.items()
-        if isinstance(value := values.get(name), int | float) and 0 <= value <= limit
-    }
+def sampling_values(recommended: Mapping[str, object]) -> dict[str, float]:
+    """Those of a model's recommended sampling values that are numbers in a usable range."""
+    usable: dict[str, float] = {}
+    for name, limit in _SAMPLING_LIMITS.items():
+        value = recommended.get(name)
+        if isinstance(value, int | float) and 0 <= value <= limit:
+            # GGUF stores 32-bit floats. Rounding turns 0.949999988 back into 0.95.
+            usable[name] = int(value) if name == "top_k" else round(value, 6)
+    return usable

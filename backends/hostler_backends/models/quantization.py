@@ -1,9 +1,15 @@
-"""What a quantisation's name means."""
+"""Explains in words what a quantisation's name means, for `hostler inspect`."""
 
 import re
 
 from .info import Format, ModelInfo
 
+_FLOAT_NAME = re.compile(r"(?:bf|fp|f)(?P<bits>\d+)")
+
+# A name of llama.cpp's, such as Q8_0, Q4_K_M or IQ2_XXS.
+_GGUF_NAME = re.compile(r"(?P<family>[IT]?)Q(?P<bits>\d)_(?P<layout>K|0|1|NL)?_?(?P<mix>\w*)")
+
+# A GGUF file mixes several tensor types. The end of its quantisation's name says which mix it is.
 _MIXES = {
     "XXS": "the smallest mix of tensor types",
     "XS": "a very small mix of tensor types",
@@ -20,24 +26,29 @@ _MICROSCALING = {
 
 
 def explain(info: ModelInfo) -> str:
-    name = info.quantization
-    if name.lower() in _MICROSCALING:
-        return f"microscaling: {_MICROSCALING[name.lower()]}"
-    if match := re.fullmatch(r"(?:bf|fp|f)(\d+)", name.lower()):
-        return f"not quantised: {match[1]}-bit floats"
+    """One line on how this model's weights are stored."""
+    name = info.quantization.lower()
+    if name in _MICROSCALING:
+        return f"microscaling: {_MICROSCALING[name]}"
+    if match := _FLOAT_NAME.fullmatch(name):
+        return f"not quantised: {match['bits']}-bit floats"
     if info.format is Format.MLX:
-        schemes = sorted(
-            (kind for kind in info.tensors if "/" in kind), key=lambda kind: -info.tensors[kind].parameters
-        )
-        words = [re.sub(r"bit(?=/)", "-bit", kind).replace("/", ", group ") for kind in schemes]
-        return (
-            f"{'mixed: ' if words[1:] else ''}{' and '.join(words)}; each group of integers shares a scale and a bias"
-        )
-    return _explain_gguf(name)
+        return _explain_mlx(info)
+    return _explain_gguf(info.quantization)
+
+
+def _explain_mlx(info: ModelInfo) -> str:
+    """Lists the model's quantised tensor types, with the one that holds the most parameters first."""
+    # A quantised type is named like "4bit/64", and is written out as "4-bit, group 64".
+    quantized = [tensor_type for tensor_type in info.tensors if "/" in tensor_type]
+    quantized.sort(key=lambda tensor_type: info.tensors[tensor_type].parameters, reverse=True)
+    schemes = [tensor_type.replace("bit/", "-bit/").replace("/", ", group ") for tensor_type in quantized]
+    prefix = "mixed: " if len(schemes) > 1 else ""
+    return f"{prefix}{' and '.join(schemes)}; each group of integers shares a scale and a bias"
 
 
 def _explain_gguf(name: str) -> str:
-    match = re.fullmatch(r"([IT]?)Q(\d)_(K|0|1|NL)?_?(\w*)", name)
+    match = _GGUF_NAME.fullmatch(name)
     if match is None:
         return "a type that this Hostler doesn't know"
     family, bits, layout, mix = match.groups()
@@ -48,6 +59,9 @@ def _explain_gguf(name: str) -> str:
     elif layout == "K":
         scheme = f"a k-quant: {bits}-bit integers in super-blocks of 256, whose blocks' scales are quantised too"
     else:
-        block, offset = 128 if bits == "1" else 32, " and offset" if layout == "1" else ""
+        block = 128 if bits == "1" else 32
+        offset = " and offset" if layout == "1" else ""
         scheme = f"{bits}-bit integers in blocks of {block}, each with a 16-bit scale{offset}"
-    return f"{scheme}; {mix} is {_MIXES[mix]}" if mix in _MIXES else scheme
+    if mix in _MIXES:
+        return f"{scheme}; {mix} is {_MIXES[mix]}"
+    return scheme

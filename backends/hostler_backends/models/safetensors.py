@@ -1,6 +1,9 @@
-"""Reads the headers of a folder's safetensors files."""
+"""Reads the headers of a folder's safetensors files.
 
-import json  # unlike msgspec it reads the `Infinity` that some configs hold
+A safetensors file is a little-endian u64 length, a JSON header of that many bytes, and then the tensors' data. The
+header gives each tensor's dtype and shape, and where it begins and ends within the data.
+"""
+
 import math
 import os
 from pathlib import Path
@@ -8,12 +11,16 @@ from pathlib import Path
 import msgspec
 
 from .info import ModelError
+from .json_file import MAX_JSON_BYTES
 from .names import is_weights
 
-_MAX_JSON_BYTES = 32 * 2**20
+_LENGTH_BYTES = 8
+_MAX_RANK = 8
 
 
 class Tensor(msgspec.Struct):
+    """One tensor's entry in a header."""
+
     dtype: str
     shape: list[int]
     data_offsets: tuple[int, int]
@@ -24,55 +31,62 @@ class Tensor(msgspec.Struct):
 
     @property
     def bytes(self) -> int:
-        return self.data_offsets[1] - self.data_offsets[0]
-
-
-def read_json(path: Path) -> dict[str, object]:
-    """A JSON object from a model's folder; an absent file is an empty one."""
-    try:
-        if not path.is_file():
-            return {}
-        with path.open("rb") as file:
-            value = json.loads(file.read(min(os.fstat(file.fileno()).st_size, _MAX_JSON_BYTES)))
-    except OSError as error:
-        raise ModelError(f"{path} can't be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON ({error}). Download it again.") from None
-    if not isinstance(value, dict):
-        raise ModelError(f"{path} is not a JSON object. Download it again.")
-    return value
+        start, end = self.data_offsets
+        return end - start
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """The tensors of all the weight files in a folder, by name."""
     files = sorted(file for file in folder.glob("*") if is_weights(file.name))
     if not files:
         raise ModelError(f"{folder} has no model*.safetensors file. Download the weights.")
+    _check_shards(folder, files)
+    tensors: dict[str, Tensor] = {}
     for file in files:
-        _, of, total = file.stem.rpartition("-of-")
-        if of and total.isdecimal() and sum(other.stem.endswith(f"-of-{total}") for other in files) < int(total):
+        tensors |= _read_header(file)
+    return tensors
+
+
+def _check_shards(folder: Path, files: list[Path]) -> None:
+    """Raises if there are fewer shards than a name such as `model-00001-of-00003.safetensors` says."""
+    for file in files:
+        _, separator, total = file.stem.rpartition("-of-")
+        if not (separator and total.isdecimal()):
+            continue
+        present = [other for other in files if other.stem.endswith(f"-of-{total}")]
+        if len(present) < int(total):
             raise ModelError(f"{folder} lacks some of its {int(total)} weight files. Download the rest.")
-    return {name: tensor for file in files for name, tensor in _read_header(file).items()}
 
 
 def _read_header(path: Path) -> dict[str, Tensor]:
+    """The tensors of one file. It checks that the file is long enough to hold them."""
     try:
         with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            length = int.from_bytes(file.read(8), "little")
-            if length > min(size - 8, _MAX_JSON_BYTES):
+            file_size = os.fstat(file.fileno()).st_size
+            header_size = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            if header_size > min(file_size - _LENGTH_BYTES, MAX_JSON_BYTES):
                 raise ModelError(
-                    f"{path} is corrupt or cut short: its header claims {length:,} bytes. Download it again."
+                    f"{path} is corrupt or cut short: its header claims {header_size:,} bytes. Download it again."
                 )
-            entries = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+            entries = msgspec.json.decode(file.read(header_size), type=dict[str, msgspec.Raw])
         entries.pop("__metadata__", None)
         tensors = {name: msgspec.json.decode(entry, type=Tensor) for name, entry in entries.items()}
     except OSError as error:
         raise ModelError(f"{path} can't be read: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ModelError(f"{path} is corrupt ({error}). Download it again.") from None
+
+    data_size = file_size - _LENGTH_BYTES - header_size
     for name, tensor in tensors.items():
-        if len(tensor.shape) > 8 or min(tensor.shape, default=0) < 0 or tensor.values > tensor.bytes * 8:
+        if not _has_possible_shape(tensor):
             raise ModelError(f"{path} is corrupt: the shape of {name!r} doesn't match its size. Download it again.")
-        if 8 + length + tensor.data_offsets[1] > size:
+        if tensor.data_offsets[1] > data_size:
             raise ModelError(f"{path} is cut short: it ends before the tensor {name!r}. Download it again.")
     return tensors
+
+
+def _has_possible_shape(tensor: Tensor) -> bool:
+    """Whether the tensor's bytes could hold its shape. No dtype takes less than a bit for each value."""
+    if len(tensor.shape) > _MAX_RANK or any(dimension < 0 for dimension in tensor.shape):
+        return False
+    return tensor.values <= tensor.bytes * 8
