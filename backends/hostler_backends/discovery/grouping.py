@@ -8,64 +8,91 @@ from itertools import count
 
 from ..models.info import Format, ModelInfo
 from ..models.names import alphanumeric, one_word
-from .walk import Found
+from .naming import name_includes
+from .walk import Build
+
+_PREFERRED_BITS = 4  # for each weight: the usual trade of quality for memory and speed
 
 
 @dataclass
 class Group:
-    found: list[Found] = field(default_factory=list)
+    """The builds that were found of one model."""
+
+    found: list[Build] = field(default_factory=list)
 
     @property
     def builds(self) -> list[ModelInfo]:
-        """The smallest build of at least 4 bits first: it is the usual trade of quality for memory and speed."""
-        infos = {(each.info.format, each.info.quantization): each.info for each in reversed(self.found)}
-        return sorted(infos.values(), key=lambda info: (info.bits_per_weight < 4, abs(info.bits_per_weight - 4)))
+        """One build of each format and quantisation, with the preferred one first."""
+        # Going backwards leaves the first of any duplicates in the dict.
+        distinct = {(build.info.format, build.info.quantization): build.info for build in reversed(self.found)}
+        return sorted(distinct.values(), key=_preference)
 
     @property
     def aliases(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(one_word(each.alias) for each in self.found if each.alias))
+        """The names that its builds have in Ollama, each one once."""
+        aliases = [one_word(build.alias) for build in self.found if build.alias]
+        return tuple(dict.fromkeys(aliases))
 
 
-def group(found: Iterable[Found]) -> dict[str, Group]:
-    """A base model gets the short name before a fine-tune that hides behind it. Among equals, the oldest keeps it."""
+def _preference(info: ModelInfo) -> tuple[bool, float]:
+    """A sort key. Builds of at least 4 bits come first, from the smallest up, and then the rest, from the largest."""
+    return info.bits_per_weight < _PREFERRED_BITS, abs(info.bits_per_weight - _PREFERRED_BITS)
+
+
+def group_by_model(builds: Iterable[Build]) -> dict[str, Group]:
+    """The builds by their model's name.
+
+    Each build in turn takes the first of its candidate names that is free, or that is held by the same model.
+    """
     groups: dict[str, Group] = {}
-    for each in sorted(found, key=_claim):
-        name = next(
-            n
-            for n in map(one_word, _names(each))
-            if n not in groups or all(_same_model(each, o) for o in groups[n].found)
-        )
-        groups.setdefault(name, Group()).found.append(each)
+    for build in sorted(builds, key=_naming_order):
+        for name in _candidate_names(build):
+            group = groups.setdefault(name, Group())
+            if all(_same_model(build, member) for member in group.found):
+                group.found.append(build)
+                break
     return dict(sorted(groups.items()))
 
 
-def _claim(found: Found) -> tuple[bool, bool, float, str]:
+def _naming_order(build: Build) -> tuple[bool, bool, float, str]:
+    """A sort key that decides who gets a name that several models want.
+
+    A base model comes before a fine-tune that is named like it. Among equals the oldest comes first, so that a new
+    download doesn't take the name of a model that is in use.
+    """
     modified = 0.0
     with suppress(OSError):
-        modified = found.info.path.stat().st_mtime
-    return (
-        bool(found.mark),
-        alphanumeric(found.info.finetune) not in alphanumeric(found.name),
-        modified,
-        str(found.info.path),
-    )
+        modified = build.info.path.stat().st_mtime
+    name_hides_finetune = not name_includes(build.name, build.info.finetune)
+    return bool(build.unnamed_finetune), name_hides_finetune, modified, str(build.info.path)
 
 
-def _names(found: Found) -> Iterator[str]:
-    yield found.name
-    if found.owner:
-        yield f"{found.owner}/{found.name}"
-    yield from (f"{found.name}-{number}" for number in count(2))
+def _candidate_names(build: Build) -> Iterator[str]:
+    """`NAME`, then `OWNER/NAME`, then `NAME-2`, `NAME-3` and so on without end."""
+    yield one_word(build.name)
+    if build.owner:
+        yield one_word(f"{build.owner}/{build.name}")
+    for number in count(2):
+        yield one_word(f"{build.name}-{number}")
 
 
-def _same_model(one: Found, other: Found) -> bool:
-    """Doubt splits: a needless second name costs little, and an answer from the wrong model a lot."""
-    a, b = one.info, other.info
-    if (a.format, a.quantization) == (b.format, b.quantization):
-        return os.path.realpath(a.path) == os.path.realpath(b.path)  # two such builds are two models, or two makers'
-    if a.format is b.format is Format.GGUF and alphanumeric(a.finetune) != alphanumeric(b.finetune):
+def _same_model(build: Build, other: Build) -> bool:
+    """Whether two builds that want the same name are the same model.
+
+    Doubt splits: a needless second name costs little, and an answer from the wrong model a lot.
+    """
+    first = build.info
+    second = other.info
+    if first.format == second.format and first.quantization == second.quantization:
+        # Unless they are one file, they are two models, or one model as two packagers built it.
+        return os.path.realpath(first.path) == os.path.realpath(second.path)
+
+    both_gguf = first.format is Format.GGUF and second.format is Format.GGUF
+    if both_gguf and alphanumeric(first.finetune) != alphanumeric(second.finetune):
         return False
-    same_size = (a.task, a.shape.width) == (b.task, b.shape.width) and abs(
-        len(a.shape.layers) - len(b.shape.layers)
-    ) < 2
-    return same_size and one.mark == other.mark  # a GGUF may count one layer more, for multi-token prediction
+    if build.unnamed_finetune != other.unnamed_finetune:
+        return False
+
+    # A GGUF file may count one layer more than an MLX folder does, for multi-token prediction.
+    layer_difference = abs(len(first.shape.layers) - len(second.shape.layers))
+    return first.task == second.task and first.shape.width == second.shape.width and layer_difference <= 1

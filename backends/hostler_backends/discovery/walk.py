@@ -1,4 +1,10 @@
-"""Walks folders for models. A store is known by its layout, wherever it is."""
+"""Walks folders, and collects the builds in them.
+
+Ollama's store and a repo in Hugging Face's cache are recognised by their layout, wherever they are. Any other folder
+is searched for GGUF files and for folders of safetensors.
+
+It asks `os.path` whether a path is a file or a folder, because `Path` raises where permission is denied.
+"""
 
 import os
 from dataclasses import dataclass
@@ -6,154 +12,171 @@ from itertools import chain
 from pathlib import Path
 
 from ..models import describe
-from ..models.info import ModelError, ModelInfo
-from ..models.names import SHARD, alphanumeric, is_draft, is_projector, repo_prefix, short_name
+from ..models.info import Format, ModelError, ModelInfo
+from ..models.names import SHARD, is_draft, is_projector, short_name
 from ..models.source import snapshots
-from .ollama import read_manifest
+from .naming import Location, gguf_name_and_owner, name_includes
+from .ollama import manifest_files, read_manifest
 
 _MAX_DEPTH = 8
-_UNFINISHED = (".incomplete", ".part", ".partial", ".downloadinprogress", ".crdownload", ".download")
-_NAMELESS = {"", "model", "models", "ggml-model", "unsloth", "merged", "output", "weights", "main", "final"}
+_UNFINISHED_SUFFIXES = (".incomplete", ".part", ".partial", ".downloadinprogress", ".crdownload", ".download")
+
+# Subfolders of a safetensors model that hold a part of it, or the same model for another runtime.
+_PARTS_OF_A_MODEL = ("1_Pooling", "onnx", "openvino", "original")
+
+# A folder's device and inode, which are the same through whichever link it is reached.
+_FolderId = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Found:
+class Build:
+    """One GGUF file or MLX folder that was found, and what to call it."""
+
     info: ModelInfo
     name: str
-    owner: str  # tells it from another model of the same name
-    mark: str = ""  # a fine-tune that its name doesn't show
-    alias: str | None = None
+    owner: str  # goes in front of the name if another model has that name too
+    unnamed_finetune: str = ""  # of a model of Ollama's: a fine-tune that its header shows and its name doesn't
+    alias: str | None = None  # its name in Ollama
 
 
 @dataclass(frozen=True)
 class Skipped:
+    """Something that looked like a model and is not served. The reason is worded to follow the path."""
+
     path: Path
     reason: str
 
 
-@dataclass(frozen=True)
-class _Place:
-    """The nearest folder that has a name of its own, and the repo that it is in."""
-
-    name: str = ""
-    owner: str = ""
-    repo: str = ""
-
-    @classmethod
-    def of_repo(cls, owner: str, name: str) -> "_Place":
-        return cls(short_name(name), owner.lower(), short_name(name))
-
-    def enter(self, folder: str) -> "_Place":
-        name = short_name(folder)
-        if name in _NAMELESS or name.startswith("checkpoint-"):
-            return self
-        return _Place(name, self.name, self.repo or (name if folder.lower().endswith("gguf") else ""))
-
-    def name_for(self, file: str) -> str:
-        """A fine-tune's folder or repo often holds files that are still named after its base."""
-        own = short_name(file)
-        if own in _NAMELESS:
-            return self.name or own
-        if self.name.startswith(f"{own}-"):
-            return self.name
-        if self.repo in _NAMELESS or alphanumeric(self.repo) in alphanumeric(own):
-            return own
-        return self.repo if alphanumeric(own) in alphanumeric(self.repo) else f"{self.repo}/{own}"
-
-
 class Walk:
+    """One search of the disk. Each call of `search` adds to `found` and `skipped`."""
+
     def __init__(self) -> None:
-        self.found: list[Found] = []
+        self.found: list[Build] = []
         self.skipped: list[Skipped] = []
-        self._seen: set[tuple[int, int, str]] = set()
+        # A folder that a link gives another name is searched again, because its models are named after it.
+        self._visited: set[tuple[_FolderId, str]] = set()
 
     def search(self, root: Path, optional: bool = False) -> None:
-        if os.path.isfile(root):  # noqa: PTH113 - Path's raises for a folder that is closed to us
-            self._file(root, _Place(), [])
+        """Searches a folder, or takes a single file. A missing folder is listed as skipped unless it is optional."""
+        if os.path.isfile(root):  # noqa: PTH113
+            self._visit_file(root, Location(), siblings=[])
         elif not optional or os.path.isdir(root):  # noqa: PTH112
-            self._folder(root, _Place().enter(root.name), ())
+            self._visit_folder(root, Location().enter(root.name), ancestors=())
 
-    def _folder(self, folder: Path, place: _Place, parents: tuple[tuple[int, int], ...]) -> None:
+    def _visit_folder(self, folder: Path, location: Location, ancestors: tuple[_FolderId, ...]) -> None:
+        """Searches a folder in the way that its layout calls for. `ancestors` are the folders that led to it."""
         try:
             stat = folder.stat()
-            identity = stat.st_dev, stat.st_ino
-            if identity in parents or (*identity, place.name) in self._seen or len(parents) > _MAX_DEPTH:
+            folder_id = (stat.st_dev, stat.st_ino)
+            is_loop = folder_id in ancestors
+            if is_loop or len(ancestors) > _MAX_DEPTH or (folder_id, location.folder) in self._visited:
                 return
-            self._seen.add((*identity, place.name))
+            self._visited.add((folder_id, location.folder))
+            ancestors = (*ancestors, folder_id)
+
             names = sorted(entry.name for entry in os.scandir(folder) if not entry.name.startswith("."))
-            parents = (*parents, identity)
             if "manifests" in names and "blobs" in names:
-                self._ollama(folder)
+                self._visit_ollama_store(folder)
             elif folder.name.startswith("models--"):
-                self._hub_repo(folder, parents)
-            elif not folder.name.startswith(("datasets--", "spaces--")):
-                self._plain(folder, names, place, parents)
+                self._visit_hub_repo(folder, ancestors)
+            elif not folder.name.startswith(("datasets--", "spaces--")):  # the hub's other kinds of repo
+                self._visit_plain_folder(folder, names, location, ancestors)
         except OSError as error:
             self._skip(folder, f"can't be read: {error.strerror}.")
 
-    def _plain(self, folder: Path, names: list[str], place: _Place, parents: tuple[tuple[int, int], ...]) -> None:
+    def _visit_plain_folder(
+        self, folder: Path, names: list[str], location: Location, ancestors: tuple[_FolderId, ...]
+    ) -> None:
+        """Takes the folder itself if it is a safetensors model, and then looks at everything in it."""
+        has_safetensors = any(name.endswith(".safetensors") for name in names)
         has_gguf = any(name.endswith(".gguf") for name in names)
-        if any(name.endswith(".safetensors") for name in names) or ("config.json" in names and not has_gguf):
-            self._add(folder, place.name or folder.name.lower(), place.owner)
+        # Repos of GGUF files often have a config.json too, which doesn't make them safetensors models.
+        has_model_config = "config.json" in names and not has_gguf
+        if has_safetensors or has_model_config:
+            self._add(folder, location.folder or folder.name.lower(), location.owner)
+
         for name in names:
             path = folder / name
-            if os.path.isdir(path):  # noqa: PTH112
-                if "config.json" not in names or has_gguf or name not in ("1_Pooling", "onnx", "openvino", "original"):
-                    self._folder(path, place.enter(name), parents)
-            else:
-                self._file(path, place, names)
+            if not os.path.isdir(path):  # noqa: PTH112
+                self._visit_file(path, location, siblings=names)
+            elif not (has_model_config and name in _PARTS_OF_A_MODEL):
+                self._visit_folder(path, location.enter(name), ancestors)
 
-    def _file(self, path: Path, place: _Place, beside: list[str]) -> None:
-        lower = path.name.lower()
-        if lower.endswith(_UNFINISHED):
+    def _visit_file(self, path: Path, location: Location, siblings: list[str]) -> None:
+        """Takes a file if it is a GGUF model. `siblings` are the names in its folder."""
+        name = path.name.lower()
+        if name.endswith(_UNFINISHED_SUFFIXES):
             self._skip(path, "is a download that has not finished.")
-        elif not lower.endswith(".gguf"):
+        elif not name.endswith(".gguf"):
             return
-        elif is_projector(lower):
+        elif is_projector(name):
             self._skip(path, "is a projector, which is used with the model beside it.")
-        elif beside and is_draft(lower, chain(beside, (each.name for each in path.parent.parent.glob("*.gguf")))):
+        elif _is_draft(path, siblings):
             self._skip(path, "is a draft for the model beside it.")
-        elif (shard := SHARD.search(path.name)) and int(shard["number"]) > 1:
+        elif _is_later_shard(path):
             self._skip(path, "is a later part of a split model.")
         else:
-            if repo := repo_prefix(path.name):
-                place = _Place.of_repo(*repo.partition("_")[::2])
-            name = place.name_for(path.name)
-            self._add(path, name, place.owner if place.repo or place.name == name else place.name)
+            model_name, owner = gguf_name_and_owner(path.name, location)
+            self._add(path, model_name, owner)
 
-    def _hub_repo(self, folder: Path, parents: tuple[tuple[int, int], ...]) -> None:
+    def _visit_hub_repo(self, folder: Path, ancestors: tuple[_FolderId, ...]) -> None:
+        """Searches a repo in Hugging Face's cache. An older snapshot adds only builds that no earlier one had."""
         owner, _, name = folder.name.removeprefix("models--").rpartition("--")
-        first, skipped = len(self.found), len(self.skipped)
+        found_before = len(self.found)
+        skipped_before = len(self.skipped)
+
         for snapshot in snapshots(folder):
-            known = {(each.name, each.info.format, each.info.quantization) for each in self.found[first:]}
-            start = len(self.found)
-            self._folder(snapshot, _Place.of_repo(owner, name), parents)
-            self.found[start:] = [
-                e for e in self.found[start:] if (e.name, e.info.format, e.info.quantization) not in known
-            ]
+            known = {_build_key(build) for build in self.found[found_before:]}
+            first_new = len(self.found)
+            self._visit_folder(snapshot, Location.of_repo(owner, name), ancestors)
+            self.found[first_new:] = [build for build in self.found[first_new:] if _build_key(build) not in known]
+
         for partial in folder.glob("blobs/*.incomplete"):
             self._skip(partial, "is a download that has not finished.")
-        if (len(self.found), len(self.skipped)) == (first, skipped):
+        if len(self.found) == found_before and len(self.skipped) == skipped_before:
             self._skip(folder, "holds neither GGUF files nor safetensors weights.")
 
-    def _ollama(self, store: Path) -> None:
-        for file in sorted(store.glob("manifests/*/*/*/[!.]*")):
+    def _visit_ollama_store(self, store: Path) -> None:
+        for file in manifest_files(store):
             try:
                 manifest = read_manifest(store, file)
-                info = describe(manifest.model, manifest.projector)
+                info = describe(manifest.weights, manifest.projector)
             except ModelError as error:
-                self._skip(file, str(error).removeprefix(f"{file} "))
+                self._skip_for_error(file, error)
                 continue
-            # Ollama's qwen2.5:7b is the instruct model, and elsewhere qwen2.5-7b is the base.
-            mark = "" if alphanumeric(info.finetune) in alphanumeric(manifest.name) else short_name(info.finetune)
-            owner = "ollama" if manifest.owner == "library" else manifest.owner.lower()
-            self.found.append(Found(info, manifest.name, owner, mark, manifest.alias))
+            # Ollama's names often leave the fine-tune out. Its qwen2.5:7b is the instruct model, while everywhere
+            # else qwen2.5-7b is the base model, and the two must not be taken for one.
+            unnamed_finetune = "" if name_includes(manifest.name, info.finetune) else short_name(info.finetune)
+            self.found.append(Build(info, manifest.name, manifest.owner, unnamed_finetune, manifest.alias))
 
     def _add(self, path: Path, name: str, owner: str) -> None:
+        """Reads a build's headers, and lists it as found or as skipped."""
         try:
-            self.found.append(Found(describe(path), name or "model", owner))
+            self.found.append(Build(describe(path), name or "model", owner))
         except ModelError as error:
-            self._skip(path, str(error).removeprefix(f"{path} "))
+            self._skip_for_error(path, error)
+
+    def _skip_for_error(self, path: Path, error: ModelError) -> None:
+        # The message usually begins with the path, which a `Skipped` holds apart.
+        self._skip(path, str(error).removeprefix(f"{path} "))
 
     def _skip(self, path: Path, reason: str) -> None:
         self.skipped.append(Skipped(path, reason))
+
+
+def _is_draft(path: Path, siblings: list[str]) -> bool:
+    """Whether a file is the draft for a model in its folder, or in the folder above."""
+    if not siblings:
+        return False  # the config names this very file
+    above = (file.name for file in path.parent.parent.glob("*.gguf"))
+    return is_draft(path.name.lower(), chain(siblings, above))
+
+
+def _is_later_shard(path: Path) -> bool:
+    shard = SHARD.search(path.name)
+    return shard is not None and int(shard["number"]) > 1
+
+
+def _build_key(build: Build) -> tuple[str, Format, str]:
+    """What two revisions of one build have in common."""
+    return build.name, build.info.format, build.info.quantization
