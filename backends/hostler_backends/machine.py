@@ -3,7 +3,6 @@
 import platform
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -12,77 +11,126 @@ import psutil
 
 APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
 
+_MIB = 2**20
 _GIB = 2**30
-_RAM_SHARE, _GPU_SHARE = 0.75, 0.9  # the rest is for other programs
-_SMALLEST_DISCRETE = 3 * _GIB  # integrated GPUs report their small carve-out of RAM in the same place
+
+# How much models may take by default. The rest is for other programs.
+_RAM_SHARE = 0.75
+_GPU_SHARE = 0.9
+
+# An integrated AMD GPU reports its small part of RAM in the same file as a discrete one reports its own memory.
+_SMALLEST_DISCRETE_GPU = 3 * _GIB
+
+_COMMAND_TIMEOUT_SECONDS = 5
 
 
 class Gpu(StrEnum):
-    METAL = "metal"
-    DISCRETE = "discrete"
+    """The kinds of GPU that change how much memory there is, or how an engine uses it."""
+
+    METAL = "metal"  # Apple's, which shares the RAM
+    DISCRETE = "discrete"  # a card with memory of its own
 
 
 @dataclass(frozen=True)
 class Machine:
-    memory_bytes: int  # what a percentage is taken of
-    auto_bytes: int
-    basis: str  # what set auto_bytes, in words
+    """The memory that models would be loaded into."""
+
+    memory_bytes: int  # all of it, which is what `memory: 50%` takes a share of
+    auto_bytes: int  # the budget under `memory: auto`
+    basis: str  # where `auto_bytes` comes from, in words
     gpu: Gpu | None = None
 
 
 def this_machine() -> Machine:
+    """Measures the machine that Hostler runs on."""
     ram = psutil.virtual_memory().total
     if APPLE_SILICON:
-        return apple_machine(ram, _output("/usr/sbin/sysctl", "-n", "iogpu.wired_limit_mb"))
-    return other_machine(
-        ram, Path("/"), _output("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
-    )
+        wired_limit_mb = _output_of("/usr/sbin/sysctl", "-n", "iogpu.wired_limit_mb")
+        return apple_machine(ram, wired_limit_mb)
+    nvidia_mib = _output_of("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
+    return other_machine(ram, Path("/"), nvidia_mib)
 
 
 def apple_machine(ram: int, wired_limit_mb: str) -> Machine:
-    """Asking Metal itself would load it into the proxy, so this follows its rule: the sysctl if set, else a share."""
-    usual = ram * 2 // 3 if ram <= 32 * _GIB else ram * 3 // 4
-    return Machine(ram, _number(wired_limit_mb) * 2**20 or usual, "Metal's recommended working set", Gpu.METAL)
+    """A Mac with Apple silicon, whose budget is what Metal recommends that the GPU use.
+
+    Asking Metal would load it into the proxy, so this follows its rule: the limit that is set with sysctl, or else
+    two thirds of up to 32 GiB of RAM and three quarters of more.
+    """
+    default_limit = ram * 2 // 3 if ram <= 32 * _GIB else ram * 3 // 4
+    limit = _as_number(wired_limit_mb) * _MIB or default_limit
+    return Machine(ram, limit, "Metal's recommended working set", Gpu.METAL)
 
 
 def other_machine(ram: int, root: Path, nvidia_mib: str) -> Machine:
-    limit = min(_cgroup_limits(root), default=ram)
-    memory, source = (limit, "the cgroup's limit") if limit < ram else (ram, "RAM")
-    cards = [_number(line) * 2**20 for line in nvidia_mib.splitlines()]
-    amd = (_number(_text(path)) for path in root.glob("sys/class/drm/card*/device/mem_info_vram_total"))
-    vram = sum(cards) or sum(size for size in amd if size >= _SMALLEST_DISCRETE)
-    # A cgroup's limit binds even beside a larger GPU, because an engine may be a build that doesn't use the GPU.
-    if vram and (limit >= ram or vram * _GPU_SHARE < limit * _RAM_SHARE):
-        return Machine(vram, int(vram * _GPU_SHARE), "90% of the GPU's memory", Gpu.DISCRETE)
-    return Machine(memory, int(memory * _RAM_SHARE), f"75% of {source}", Gpu.DISCRETE if vram else None)
+    """Any other machine, whose budget is a share of its GPUs' memory, or else of its RAM or its cgroup's limit.
+
+    `root` is the folder that holds /proc and /sys. `nvidia_mib` is nvidia-smi's output, with a line for each card.
+    """
+    cgroup_limit = min(_cgroup_limits(root), default=ram)
+    is_limited = cgroup_limit < ram
+    vram = _nvidia_vram(nvidia_mib) or _amd_vram(root)
+
+    # A cgroup's limit holds even beside a larger GPU, because an engine may be a build that doesn't use the GPU.
+    limit_is_tighter = is_limited and cgroup_limit * _RAM_SHARE <= vram * _GPU_SHARE
+    if vram and not limit_is_tighter:
+        return Machine(vram, int(vram * _GPU_SHARE), f"{_GPU_SHARE:.0%} of the GPU's memory", Gpu.DISCRETE)
+
+    memory = min(cgroup_limit, ram)
+    source = "the cgroup's limit" if is_limited else "RAM"
+    return Machine(memory, int(memory * _RAM_SHARE), f"{_RAM_SHARE:.0%} of {source}", Gpu.DISCRETE if vram else None)
+
+
+def _nvidia_vram(nvidia_mib: str) -> int:
+    """The bytes of all NVIDIA cards together."""
+    return sum(_as_number(line) * _MIB for line in nvidia_mib.splitlines())
+
+
+def _amd_vram(root: Path) -> int:
+    """The bytes of all discrete AMD cards together."""
+    files = root.glob("sys/class/drm/card*/device/mem_info_vram_total")
+    sizes = [_as_number(_text_of(file)) for file in files]
+    return sum(size for size in sizes if size >= _SMALLEST_DISCRETE_GPU)
 
 
 def _cgroup_limits(root: Path) -> list[int]:
-    """The limits of this process's cgroup and of all its parents, in version 1 or 2."""
+    """The memory limits of this process's cgroup and of all its parents, in cgroups version 1 or 2."""
     limits = []
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+    # Each line is ID:CONTROLLERS:PATH. Version 1 has a line for each hierarchy, and version 2 names no controllers.
+    for line in _text_of(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            limit_files = ["memory.max", "memory.high"]
+        elif "memory" in controllers.split(","):
+            limit_files = ["memory.limit_in_bytes"]
+        else:
             continue
-        files = ("memory.limit_in_bytes",) if controllers else ("memory.max", "memory.high")
-        group = Path(name.lstrip("/"))
-        for folder in (group, *group.parents):
-            limits += [_number(_text(root / "sys/fs/cgroup" / controllers / folder / file)) for file in files]
-    return [limit for limit in limits if limit]
+        hierarchy = root / "sys/fs/cgroup" / controllers
+        cgroup = Path(path.lstrip("/"))
+        for folder in (cgroup, *cgroup.parents):
+            for file in limit_files:
+                if limit := _as_number(_text_of(hierarchy / folder / file)):
+                    limits.append(limit)
+    return limits
 
 
-def _number(text: str) -> int:
-    """0 for "max", "[N/A]" and the like."""
+def _as_number(text: str) -> int:
+    """The whole number that a text holds. It is 0 for anything else, such as "max" or "[N/A]"."""
     return int(text) if text.strip().isdecimal() else 0
 
 
-def _text(path: Path) -> str:
-    with suppress(OSError):
+def _text_of(path: Path) -> str:
+    """A file's text, or "" if it can't be read."""
+    try:
         return path.read_text()
-    return ""
+    except OSError:
+        return ""
 
 
-def _output(*command: str) -> str:
-    with suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout
-    return ""
+def _output_of(*command: str) -> str:
+    """A command's output, or "" if it is not installed, fails or hangs."""
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=_COMMAND_TIMEOUT_SECONDS, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return result.stdout

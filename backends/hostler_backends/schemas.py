@@ -1,11 +1,16 @@
-"""What a request's `response_format` asks for."""
+"""Reads the JSON schema out of a request's `response_format`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 
 def wanted_schema(response_format: Mapping[str, Any]) -> dict[str, Any] | None:
-    """None for plain text. The schema may stand at the top, as llama.cpp has it; without one, any object will do."""
+    """The schema that the reply must follow, or None if it may be any text.
+
+    OpenAI puts `schema` inside `json_schema`, and llama.cpp also takes it at the top. A request for JSON that gives no
+    schema is satisfied by any object.
+    """
     if response_format.get("type", "text") == "text":
         return None
-    return (response_format.get("json_schema") or response_format).get("schema") or {"type": "object"}
+    holder = response_format.get("json_schema") or response_format
+    return holder.get("schema") or {"type": "object"}

@@ -1,48 +1,90 @@
-"""Finds markers, such as stop strings, in text that comes in pieces."""
+"""Finds markers, such as stop strings or `</think>`, in text that arrives in pieces.
+
+A marker may be spread over several pieces. So text that could be the start of a marker is held back until the next
+pieces show whether it is one. Markers themselves are never passed on.
+"""
 
 from collections.abc import Mapping, Sequence
 
-Edges = Mapping[str, Sequence[tuple[str, str]]]
-"""For each part of a text, the markers that end it, and the part that follows each."""
+Transitions = Mapping[str, Sequence[tuple[str, str]]]
+"""For each state, the markers that end it, each with the state that it leads to."""
 
 
 class Splitter:
-    def __init__(self, edges: Edges, part: str) -> None:
-        self.part = part
-        self.held = ""  # what may be the start of a marker
-        self._edges = edges
+    """A state machine that cuts text at markers, and says which state each piece belongs to."""
+
+    def __init__(self, transitions: Transitions, state: str) -> None:
+        self.state = state
+        self.held = ""  # the end of the text so far, if it may be the start of a marker
+        self._transitions: dict[str, list[tuple[str, str]]] = {}
+        for name, exits in transitions.items():
+            # An empty marker would match everywhere, so it is taken to match nowhere.
+            self._transitions[name] = [(marker, next_state) for marker, next_state in exits if marker]
 
     def feed(self, text: str) -> list[tuple[str, str]]:
-        """The text that is now certain, by part. Every piece but the last was ended by a marker."""
-        pieces, text = [], self.held + text
-        while True:
-            ways = [(marker, part) for marker, part in self._edges.get(self.part, ()) if marker]
-            found = [(at, -len(marker), part) for marker, part in ways if (at := text.find(marker)) >= 0]
-            if not found:
-                break
-            at, length, part = min(found)
-            pieces.append((self.part, text[:at]))
-            self.part, text = part, text[at - length :]
-        starts = (at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker, _ in ways))
-        certain = next(starts, len(text))
-        self.held = text[certain:]
-        return [*pieces, (self.part, text[:certain])]
+        """Takes more text, and returns all that can now be passed on, as pairs of a state and its text.
+
+        There is always at least one pair, whose text may be empty. Every pair but the last was ended by a marker.
+        """
+        text = self.held + text
+        pieces = []
+        while found := self._first_marker(text):
+            position, marker, next_state = found
+            pieces.append((self.state, text[:position]))
+            self.state = next_state
+            text = text[position + len(marker) :]
+
+        hold_from = self._start_of_partial_marker(text)
+        self.held = text[hold_from:]
+        pieces.append((self.state, text[:hold_from]))
+        return pieces
 
     def flush(self) -> str:
-        held, self.held = self.held, ""
+        """Gives up the held text. Call it when the text has ended, so that no marker can be completed."""
+        held = self.held
+        self.held = ""
         return held
+
+    def _first_marker(self, text: str) -> tuple[int, str, str] | None:
+        """The position, text and next state of the earliest marker. Of those at one position, the longest wins."""
+        matches = []
+        for marker, next_state in self._transitions.get(self.state, ()):
+            position = text.find(marker)
+            if position >= 0:
+                matches.append((position, -len(marker), marker, next_state))
+        if not matches:
+            return None
+        position, _, marker, next_state = min(matches)
+        return position, marker, next_state
+
+    def _start_of_partial_marker(self, text: str) -> int:
+        """The first position from which the rest of the text is the start of a marker, or else the text's length."""
+        exits = self._transitions.get(self.state, ())
+        for position in range(len(text)):
+            rest = text[position:]
+            for marker, _ in exits:
+                if marker.startswith(rest):
+                    return position
+        return len(text)
 
 
 class Stops(Splitter):
-    """The part after a stop string is named for it."""
+    """Cuts text off at the first of a request's stop strings.
+
+    Its state is "" until it meets one, and from then on is that stop string.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         super().__init__({"": [(stop, stop) for stop in stops]}, "")
 
     @property
     def met(self) -> str | None:
-        return self.part or None
+        """The stop string that was met, if one was."""
+        return self.state or None
 
     def before(self, text: str) -> str:
-        """Of the text that is now certain, what comes before any stop string."""
-        return "" if self.met else self.feed(text)[0][1]
+        """Takes more text, and returns what can now be passed on. That is nothing from a stop string onwards."""
+        if self.met:
+            return ""
+        _, passed = self.feed(text)[0]
+        return passed

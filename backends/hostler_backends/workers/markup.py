@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..splitter import Edges
+from ..splitter import Transitions
 
 NORMAL, REASONING, TOOL = "normal", "reasoning", "tool"  # the parts of a reply, under mlx-lm's names
 
@@ -19,10 +19,10 @@ class Markup:
     think: tuple[str, str] | None = None
     call: tuple[str, str] | None = None  # an empty end marker is the end of the reply
     parse_call: Callable[[str, Any], Any] = parse_json_call
-    further: Edges = field(default_factory=dict)  # of formats with channels
+    further: Transitions = field(default_factory=dict)  # of formats with channels
     first_part: str | None = None
 
-    def edges(self, with_tools: bool) -> Edges:
+    def edges(self, with_tools: bool) -> Transitions:
         edges = {part: list(self.further.get(part, ())) for part in (NORMAL, REASONING, TOOL, *self.further)}
         if self.think:
             edges[NORMAL].append((self.think[0], REASONING))

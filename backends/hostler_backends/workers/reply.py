@@ -39,7 +39,7 @@ class Reply:
             self._add(part, piece)
             self._end_part()
         self._add(*last)
-        if self._stops.met and self._parts.part == TOOL:
+        if self._stops.met and self._parts.state == TOOL:
             self.finish_reason = "length"  # the call is cut off, just as by the limit
         if self.finish_reason:
             self._finish()
@@ -70,7 +70,7 @@ class Reply:
 
     def _finish(self) -> None:
         """Half a call, cut off by the token limit, is dropped."""
-        self._add(self._parts.part, self._parts.flush())
+        self._add(self._parts.state, self._parts.flush())
         if self.finish_reason == "stop":
             self._end_part()
             self.finish_reason = "tool_calls" if self._calls else "stop"
