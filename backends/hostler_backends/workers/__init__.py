@@ -1,1 +1,11 @@
-"""What runs inside our two worker processes. They share all but the model, and talk as llama-server does."""
+"""The code that runs inside Hostler's two Python workers: one over mlx-lm, and one over llama-cpp-python.
+
+Both answer a subset of llama-server's HTTP API, so that the proxy can treat all three engines alike. A request goes:
+
+    serving.py      reads it, and splits it into one request for each choice
+    model.py        defines the `Model` that generates the tokens: mlx_model.py or llama_model.py
+    reply.py        turns the tokens into OpenAI's deltas, which serving.py streams back
+
+Both models use chat.py to prepare messages for a chat template, markup.py to know the markers of reasoning and tool
+calls, and constraint.py to follow a JSON schema. mlx_worker.py and llama_worker.py are the two programs.
+"""

@@ -1,76 +1,116 @@
-"""A chat request in the form that templates take, read as llama-server reads it."""
+"""Prepares a chat request for a chat template, reading it as llama-server does.
+
+If the last message is the assistant's, the model is to continue that message. A template would close it, and begin
+another. So that message is kept from the template, and its text is appended to the prompt afterwards.
+"""
 
 import json
 
-from .markup import NORMAL, REASONING, Markup, Opening
-from .model import Body, Refusal, unsupported
+from .markup import NORMAL, REASONING, Markup, ReplyStart
+from .model import Body, RequestError, unsupported
 
 CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-"""For a model that has no template."""
+"""The chat template for a model that has none."""
 
-_NOT_VARIABLES = {"messages", "tools", "tokenize", "add_generation_prompt", "chat_template", "continue_final_message"}
+# A template's variables are passed as keyword arguments, beside these arguments of the function that renders it.
+_RESERVED_NAMES = {"messages", "tools", "tokenize", "add_generation_prompt", "chat_template", "continue_final_message"}
 
 
 class Chat:
+    """A request's messages, tools and variables, in the form that templates take."""
+
     def __init__(self, body: Body, markup: Markup) -> None:
-        self.messages = [_message(message) for message in body["messages"]]
+        self.messages = [_template_message(message) for message in body["messages"]]
         self.tools = body.get("tools") or None
         self.variables = {**body.get("chat_template_kwargs", {})}
         self._markup = markup
+
+        self._continued: Body = {}  # the assistant message that the model is to continue
         last = self.messages[-1]
-        self._begun = self.messages.pop() if last["role"] == "assistant" and not last.get("tool_calls") else {}
-        if taken := _NOT_VARIABLES & self.variables.keys():
-            raise Refusal(f"`chat_template_kwargs` may set only the template's own variables, and not `{min(taken)}`.")
-        if calls_tools(body) and not markup.call:
+        if last["role"] == "assistant" and not last.get("tool_calls"):
+            self._continued = self.messages.pop()
+
+        if reserved := _RESERVED_NAMES & self.variables.keys():
+            raise RequestError(
+                f"`chat_template_kwargs` may set only the template's own variables, and not `{min(reserved)}`."
+            )
+        if may_call_tools(body) and not markup.tool_call:
             raise unsupported("This engine can't read this model's tool calls. Run it on llama-server.")
-        if self._begun and markup.first_part:
+        if self._continued and markup.has_channels:
             raise unsupported("This engine can't continue an assistant message in this model's format.")
 
-    def complete(self, rendered: str) -> tuple[str, Opening]:
-        """Adds a trailing assistant message to the prompt for the others, so that the model goes on with it."""
-        content, reasoning = self._begun.get("content", ""), self._begun.get("reasoning_content") or ""
-        if not self._markup.think:
-            return rendered + content, Opening(self._markup.first_part or NORMAL, begun=True)
-        start, end = self._markup.think
-        thinking, thought = rendered.rstrip().endswith(start), rendered.rstrip().endswith(end)
-        if reasoning and not thought:
-            rendered, thinking = rendered + ("" if thinking else f"{start}\n") + reasoning, True
+    @property
+    def is_text_only(self) -> bool:
+        return all(isinstance(message["content"], str) for message in self.messages)
+
+    def finish_prompt(self, prompt: str) -> tuple[str, ReplyStart]:
+        """Takes what the template rendered, and appends the assistant message that is to be continued, if any.
+
+        It returns the whole prompt, and where that leaves the reply.
+        """
+        content = self._continued.get("content", "")
+        reasoning = self._continued.get("reasoning_content") or ""
+        initial_state = self._markup.initial_state or NORMAL
+        markers = self._markup.reasoning
+        if not markers:
+            return prompt + content, ReplyStart(initial_state, keep_leading_space=True)
+
+        # A template may open the reasoning itself. It may also close it at once, to turn reasoning off.
+        is_open = prompt.rstrip().endswith(markers.start)
+        is_closed = prompt.rstrip().endswith(markers.end)
+
+        if reasoning and not is_closed:
+            if not is_open:
+                prompt += f"{markers.start}\n"
+            prompt += reasoning
+            is_open = True
         if content:
-            return rendered + (f"\n{end}\n\n" if thinking else "") + content, Opening(begun=True)
-        if thinking:
-            return rendered, Opening(REASONING, begun=bool(reasoning))
-        return rendered, Opening(self._markup.first_part or NORMAL, may_think=not thought)
+            if is_open:
+                prompt += f"\n{markers.end}\n\n"
+            return prompt + content, ReplyStart(NORMAL, keep_leading_space=True)
+        if is_open:
+            return prompt, ReplyStart(REASONING, keep_leading_space=bool(reasoning))
+        return prompt, ReplyStart(initial_state, may_reason=not is_closed)
 
 
-def calls_tools(body: Body) -> bool:
+def may_call_tools(body: Body) -> bool:
+    """Whether the request lets the model call a tool."""
     return bool(body.get("tools")) and body.get("tool_choice") != "none"
 
 
 def callable_tools(body: Body) -> list[Body]:
+    """All the tools that the model may call.
+
+    `loaded_tools` is Hostler's own field. The conversation describes those tools, so the template doesn't get them.
+    """
     return [*body.get("tools", ()), *body.get("loaded_tools", ())]
 
 
-def _message(given: Body) -> Body:
-    message = dict(given)
-    parts = given.get("content") or ""
-    if isinstance(parts, list) and all(part["type"] == "text" for part in parts):
-        parts = "\n".join(part["text"] for part in parts)
-    message["content"] = parts
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [_call(call) for call in calls]
-    return message
+def _template_message(message: Body) -> Body:
+    """A copy of a message, with its content as one string unless it has a part that is not text."""
+    converted = dict(message)
+    content = message.get("content") or ""
+    if isinstance(content, list) and all(part["type"] == "text" for part in content):
+        content = "\n".join(part["text"] for part in content)
+    converted["content"] = content
+    # An empty `tool_calls` is left out, because some templates only test whether the key is there.
+    if calls := converted.pop("tool_calls", None):
+        converted["tool_calls"] = [_template_call(call) for call in calls]
+    return converted
 
 
-def _call(call: Body) -> Body:
+def _template_call(call: Body) -> Body:
+    """A copy of an earlier tool call. OpenAI sends its arguments as JSON text, and templates take an object."""
     function = call["function"]
     arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        raise Refusal(
-            "The `arguments` of an earlier tool call are not JSON. Correct them, or leave that call out."
-        ) from None
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except ValueError:
+            raise RequestError(
+                "The `arguments` of an earlier tool call are not JSON. Correct them, or leave that call out."
+            ) from None
     return {**call, "function": {**function, "arguments": arguments}}

@@ -1,185 +1,207 @@
-"""A model on llama-cpp-python.
+"""A model on llama-cpp-python. It serves one request at a time, and keeps the KV cache of the last one.
 
-Its own completion calls report no usage in a stream and can't be stopped during prefill, so this drives it by tokens.
+The library's own completion calls report no usage in a stream, and can't be stopped during prefill. So this uses its
+lower level: it tokenizes the prompt, evaluates it batch by batch, and then samples token by token.
 """
 
 import codecs
 import ctypes
 import os
-import secrets
-from collections.abc import Generator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
-import numpy
 from llama_cpp import Llama, LogitsProcessorList
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from .chat import CHATML, Chat
-from .constraint import Constraint, constrain, needs_llguidance
-from .markup import HARMONY, HARMONY_MARKERS, Markup, Opening, is_harmony
-from .model import PENALTY_WINDOW, Body, Generation, Job, Refusal, Step, too_long
+from .constraint import constraint_for, requiring_llguidance
+from .llama_sampling import LogitsProcessor, sampler_options
+from .markup import HARMONY, HARMONY_MARKERS, Markers, Markup, ReplyStart, is_harmony
+from .model import Body, ChoiceRequest, Generation, RequestError, Step, Steps, too_long
 
-_SAMPLING = {
-    "temperature": ("temp", float),
-    "top_k": ("top_k", int),
-    "top_p": ("top_p", float),
-    "min_p": ("min_p", float),
-}
-_THINK, _CALL = ("<think>", "</think>"), ("<tool_call>", "</tool_call>")
-_NOT_JSON_CALLS = ("<function=", "<arg_key>")
+_REASONING_MARKERS = Markers("<think>", "</think>")
+_CALL_MARKERS = Markers("<tool_call>", "</tool_call>")
+_SIGNS_OF_XML_CALLS = ("<function=", "<arg_key>")  # in a template whose calls have those markers, but aren't JSON
+
+_SEQUENCE = 0  # the id of the only sequence in llama.cpp's KV cache
+_MAX_TOKEN_BYTES = 1024
 
 
 class LlamaModel:
-    batch = 1
+    """Implements `Model`. It has one slot, so `save` and `restore` ignore which slot is named."""
+
+    concurrency = 1
 
     def __init__(self, chat_template: str | None = None, **options: Any) -> None:
-        self._llama = llama = Llama(**options)
-        self._context: int = options["n_ctx"]  # llama.cpp rounds its own up
-        self._vocabulary = llama._model.vocab
-        self._buffer = ctypes.create_string_buffer(1024)
-        ends = (llama.token_eos(), llama.token_bos())
-        eos, bos = (llama._model.token_get_text(token) if token >= 0 else "" for token in ends)
-        self._bos = bos
-        template = chat_template or llama.metadata.get("tokenizer.chat_template", CHATML)
-        self._template = Jinja2ChatFormatter(template, eos_token=eos, bos_token=bos)
-        self.markup = _markup(template)
-        self._markers = HARMONY_MARKERS if self.markup is HARMONY else (*_THINK, *_CALL)
+        """Loads the model. `options` are the arguments of `llama_cpp.Llama`."""
+        self._llama = Llama(**options)
+        self._context: int = options["n_ctx"]  # not `Llama.n_ctx()`, which llama.cpp has rounded up
+        self._vocabulary = self._llama._model.vocab
+        self._token_buffer = ctypes.create_string_buffer(_MAX_TOKEN_BYTES)
+
+        self._bos_text = self._special_token_text(self._llama.token_bos())
+        eos_text = self._special_token_text(self._llama.token_eos())
+        template = chat_template or self._llama.metadata.get("tokenizer.chat_template", CHATML)
+        self._formatter = Jinja2ChatFormatter(template, eos_token=eos_text, bos_token=self._bos_text)
+
+        self.markup = _markup_of(template)
+        self._marker_texts = HARMONY_MARKERS if self.markup is HARMONY else (*_REASONING_MARKERS, *_CALL_MARKERS)
 
     @cached_property
-    def guide(self) -> Any:
-        def build() -> Any:
+    def llguidance_tokenizer(self) -> Any:
+        with requiring_llguidance():
             from llguidance.llamacpp import lltokenizer_from_vocab
 
-            ends = [token for token in range(self._llama.n_vocab()) if self._ends(token)]
-            return lltokenizer_from_vocab(self._vocabulary, eos_token=ends)
-
-        return needs_llguidance(build)
+            end_tokens = [token for token in range(self._llama.n_vocab()) if self._is_end_token(token)]
+            return lltokenizer_from_vocab(self._vocabulary, eos_token=end_tokens)
 
     def save(self, slot: int, file: Path) -> int:
         llama = self._llama
-        tokens = (llama_cpp.llama_token * llama.n_tokens)(*llama._input_ids)
-        written = llama_cpp.llama_state_seq_save_file(llama.ctx, os.fsencode(file), 0, tokens, len(tokens))
+        tokens = (llama_cpp.llama_token * llama.n_tokens)(*llama._input_ids)  # a C array
+        written = llama_cpp.llama_state_seq_save_file(llama.ctx, os.fsencode(file), _SEQUENCE, tokens, len(tokens))
         return len(tokens) if written else 0
 
     def restore(self, slot: int, file: Path) -> int:
-        llama, count = self._llama, ctypes.c_size_t()
-        tokens = (llama_cpp.llama_token * self._context)()
+        llama = self._llama
+        tokens = (llama_cpp.llama_token * self._context)()  # a C array for llama.cpp to fill
+        count = ctypes.c_size_t()
         llama.reset()
-        if not llama_cpp.llama_state_seq_load_file(
-            llama.ctx, os.fsencode(file), 0, tokens, len(tokens), ctypes.byref(count)
-        ):
-            raise Refusal("The cache can't be read.")
+        bytes_read = llama_cpp.llama_state_seq_load_file(
+            llama.ctx, os.fsencode(file), _SEQUENCE, tokens, len(tokens), ctypes.byref(count)
+        )
+        if not bytes_read:
+            raise RequestError("The cache can't be read.")
+        # `Llama` keeps its own list of the tokens in the KV cache, which has to agree.
         llama.n_tokens = count.value
         llama.input_ids[: count.value] = tokens[: count.value]
         return count.value
 
     def render(self, body: Body) -> str:
-        return self._chat_prompt(body)[0]
+        prompt, _ = self._chat_prompt(body)
+        return prompt
 
-    def tokens(self, text: str) -> list[int]:
+    def tokenize(self, text: str) -> list[int]:
         return list(self._llama.tokenize(text.encode(), add_bos=False, special=True))
 
     def embeddings(self, texts: list[Any]) -> tuple[list[list[float]], int]:
         if not all(isinstance(text, str) for text in texts):
-            raise Refusal("llama-cpp-python takes `input` as text, not as token ids.")
-        if (longest := max(len(self._llama.tokenize(text.encode())) for text in texts)) > self._context:
+            raise RequestError("llama-cpp-python takes `input` as text, not as token ids.")
+        longest = max(len(self._llama.tokenize(text.encode())) for text in texts)
+        if longest > self._context:
             raise too_long(longest, self._context)
         vectors, tokens = self._llama.embed(texts, normalize=True, truncate=False, return_count=True)
         return vectors, tokens
 
-    def generate(self, job: Job) -> Generation:
-        chat = "messages" in job.body
-        text, opening = self._chat_prompt(job.body) if chat else (job.body["prompt"], Opening())
-        has_bos = chat and bool(self._bos) and text.startswith(self._bos)  # else the header says whether to add one
-        prompt = list(self._llama.tokenize(text.encode(), add_bos=not has_bos, special=True))
-        scores = _Scores(job, self._llama.n_vocab(), constrain(self, job.body, opening))
-        options = {name: kind(job.body[field]) for field, (name, kind) in _SAMPLING.items() if field in job.body}
-        generation = Generation(len(prompt), opening)
-        generation.steps = self._steps(job, generation, prompt, job.limit(prompt, self._context), scores, options)
+    def generate(self, request: ChoiceRequest) -> Generation:
+        prompt, start = self._prompt_tokens(request)
+        constraint = constraint_for(self, request.body, start)
+        processor = LogitsProcessor(request, self._llama.n_vocab(), constraint)
+        options = sampler_options(request.body)
+        max_tokens = request.max_tokens(prompt, self._context)
+        generation = Generation(len(prompt), start)
+
+        def steps() -> Steps:
+            # The prompt's last token is always evaluated again, because its logits are needed to sample from.
+            generation.cached_tokens = self._keep_common_prefix(prompt[:-1])
+            yield from self._prefill(prompt)
+            self._llama.set_seed(request.seed())
+            yield from self._decode(prompt, max_tokens, processor, options)
+
+        generation.steps = steps()
         return generation
 
-    def _chat_prompt(self, body: Body) -> tuple[str, Opening]:
-        chat = Chat(body, self.markup)
-        if not all(isinstance(message["content"], str) for message in chat.messages):
-            raise Refusal("llama-cpp-python takes only text parts in a message.")
-        variables = {"enable_thinking": self.markup.think is not None, **chat.variables}
-        return chat.complete(self._template(messages=chat.messages, tools=chat.tools, **variables).prompt)
+    def _prompt_tokens(self, request: ChoiceRequest) -> tuple[list[int], ReplyStart]:
+        """A request's prompt as tokens, and where it leaves the reply."""
+        if request.is_chat:
+            text, start = self._chat_prompt(request.body)
+            template_wrote_bos = bool(self._bos_text) and text.startswith(self._bos_text)
+        else:
+            text = request.body["prompt"]
+            start = ReplyStart()
+            template_wrote_bos = False
+        # Even with `add_bos`, llama.cpp adds a BOS token only if the model's header asks for one.
+        tokens = self._llama.tokenize(text.encode(), add_bos=not template_wrote_bos, special=True)
+        return list(tokens), start
 
-    def _steps(
-        self, job: Job, generation: Generation, prompt: list[int], limit: int, scores: "_Scores", options: Body
-    ) -> Generator[Step | None, None, None]:
+    def _chat_prompt(self, body: Body) -> tuple[str, ReplyStart]:
+        """A chat's prompt as text, and where it leaves the reply."""
+        chat = Chat(body, self.markup)
+        if not chat.is_text_only:
+            raise RequestError("llama-cpp-python takes only text parts in a message.")
+        variables = {"enable_thinking": self.markup.reasoning is not None, **chat.variables}
+        rendered = self._formatter(messages=chat.messages, tools=chat.tools, **variables)
+        return chat.finish_prompt(rendered.prompt)
+
+    def _keep_common_prefix(self, prompt: list[int]) -> int:
+        """Cuts the KV cache back to the tokens that this prompt begins with, and returns how many are left."""
         llama = self._llama
-        generation.cached_tokens = self._rewind(prompt[:-1])
+        common = Llama.longest_token_prefix(llama._input_ids.tolist(), prompt)
+        # This removes the positions from `common` to the end (-1) of every sequence (-1).
+        # It fails for a model with recurrent layers, whose state can't be rewound.
+        if common and llama._ctx.kv_cache_seq_rm(-1, common, -1):
+            llama.n_tokens = common
+        else:
+            llama.reset()
+        return int(llama.n_tokens)
+
+    def _prefill(self, prompt: list[int]) -> Steps:
+        """Evaluates all but the last batch of the prompt. It yields before each, so that it can be stopped there."""
+        llama = self._llama
         while len(prompt) - llama.n_tokens > llama.n_batch:
             yield None
             llama.eval(prompt[llama.n_tokens : llama.n_tokens + llama.n_batch])
         yield None
-        llama.set_seed(job.body.get("seed", secrets.randbits(31)))
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        processors = LogitsProcessorList([scores.adjust]) if scores.needed else None
-        tokens = llama.generate(prompt[llama.n_tokens :], reset=False, logits_processor=processors, **options)
-        for count, token in enumerate(tokens, 1):
-            ended = self._ends(token)
-            text = decoder.decode(b"" if ended else self._piece(token))
-            yield Step(token, text, "stop" if ended else "length" if count == limit else None, *scores.took(token))
 
-    def _rewind(self, prompt: list[int]) -> int:
-        """Keeps as much of the KV cache as the prompt shares with it."""
+    def _decode(self, prompt: list[int], max_tokens: int, processor: LogitsProcessor, options: Body) -> Steps:
+        """Evaluates the last batch of the prompt, and then samples tokens until it is closed."""
         llama = self._llama
-        shared = Llama.longest_token_prefix(llama._input_ids.tolist(), prompt)
-        if shared and llama._ctx.kv_cache_seq_rm(-1, shared, -1):
-            llama.n_tokens = shared
-        else:  # recurrent layers can't be rewound
-            llama.reset()
-        return int(llama.n_tokens)
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # a character may span several tokens
+        processors = LogitsProcessorList([processor.process]) if processor.is_needed else None
+        tokens = llama.generate(prompt[llama.n_tokens :], reset=False, logits_processor=processors, **options)
+        for count, token in enumerate(tokens, start=1):
+            piece = b""
+            finish_reason = None
+            if self._is_end_token(token):
+                finish_reason = "stop"
+            else:
+                piece = self._token_bytes(token)
+                if count == max_tokens:
+                    finish_reason = "length"
+            logprob, top_logprobs = processor.accept(token)
+            yield Step(token, utf8.decode(piece), finish_reason, logprob, top_logprobs)
 
-    def _ends(self, token: int) -> bool:
+    def _is_end_token(self, token: int) -> bool:
+        """Whether a token ends the generation. A model may have several such tokens."""
         return bool(llama_cpp.llama_vocab_is_eog(self._vocabulary, token))
 
-    def _piece(self, token: int) -> bytes:
-        """Control tokens have no text, unless they are markers. `Llama.detokenize` loses tokens of over 32 bytes."""
-        length = llama_cpp.llama_token_to_piece(self._vocabulary, token, self._buffer, len(self._buffer), 0, True)
-        piece = self._buffer.raw[: max(length, 0)]
+    def _special_token_text(self, token: int) -> str:
+        """The text of the BOS or EOS token. A model that lacks one gives its id as -1."""
+        return str(self._llama._model.token_get_text(token)) if token >= 0 else ""
+
+    def _token_bytes(self, token: int) -> bytes:
+        """What a token adds to the reply. A control token adds nothing, unless it is one of the reply's markers.
+
+        This calls llama.cpp itself, because `Llama.detokenize` loses tokens of more than 32 bytes.
+        """
+        buffer = self._token_buffer
+        # The last two arguments say to strip no leading spaces, and to give the text of control tokens too.
+        length = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, True)
+        piece = buffer.raw[: max(length, 0)]
         is_control = llama_cpp.llama_vocab_is_control(self._vocabulary, token)
-        return b"" if is_control and piece.decode(errors="replace") not in self._markers else piece
+        if is_control and piece.decode(errors="replace") not in self._marker_texts:
+            return b""
+        return piece
 
 
-def _markup(template: str) -> Markup:
+def _markup_of(template: str) -> Markup:
+    """How a model marks up its replies, judged by the markers that its chat template mentions."""
     if is_harmony(template):
         return HARMONY
-    json_calls = _CALL[0] in template and not any(words in template for words in _NOT_JSON_CALLS)
-    return Markup(think=_THINK if _THINK[1] in template else None, call=_CALL if json_calls else None)
-
-
-class _Scores:
-    """Sees each step's logits, for logprobs, `logit_bias`, a constraint and the penalties."""
-
-    def __init__(self, job: Job, vocabulary: int, constraint: Constraint | None) -> None:
-        self._bias, self._constraint, self._alternatives = job.bias(vocabulary), constraint, job.alternatives
-        self._penalties = job.penalties
-        self.needed = bool(self._bias or constraint or self._alternatives is not None or self._penalties != (1, 0, 0))
-        self._logprobs: Any = None
-
-    def adjust(self, tokens: Any, logits: Any) -> Any:
-        if self._alternatives is not None:
-            self._logprobs = logits - numpy.logaddexp.reduce(logits, dtype="f8")
-        logits[list(self._bias)] += list(self._bias.values())
-        repeat, presence, frequency = self._penalties  # Llama's own would pass over the prompt
-        seen, counts = numpy.unique(tokens[-PENALTY_WINDOW:], return_counts=True)
-        logits[seen] *= numpy.where(logits[seen] > 0, 1 / repeat, repeat)
-        logits[seen] -= presence + frequency * counts
-        if self._constraint and (allowed := self._constraint.allowed()) is not None:
-            logits[~allowed] = -numpy.inf
-        return logits
-
-    def took(self, token: int) -> tuple[float, list[tuple[int, float]]]:
-        if self._constraint:
-            self._constraint.check()
-            self._constraint.take(token)
-        if self._alternatives is None:
-            return 0, []
-        likeliest = numpy.argpartition(-self._logprobs, self._alternatives)[: self._alternatives]
-        return float(self._logprobs[token]), [(int(each), float(self._logprobs[each])) for each in likeliest]
+    has_reasoning = _REASONING_MARKERS.end in template
+    has_json_calls = _CALL_MARKERS.start in template and not any(sign in template for sign in _SIGNS_OF_XML_CALLS)
+    return Markup(
+        reasoning=_REASONING_MARKERS if has_reasoning else None,
+        tool_call=_CALL_MARKERS if has_json_calls else None,
+    )

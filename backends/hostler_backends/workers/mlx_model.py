@@ -1,158 +1,194 @@
-"""A model on mlx-lm, whose generation thread does the batching and keeps the prompt caches."""
+"""A model on mlx-lm, whose generation thread batches the requests and keeps the KV caches (see mlx_seams.py)."""
 
-from collections.abc import Generator as Steps
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mlx_lm import server
 from mlx_lm.tool_parsers import json_tools
 
-from . import mlx_sampling
 from .chat import CHATML, Chat
-from .constraint import Constraint, constrain, needs_llguidance
-from .markup import HARMONY, NORMAL, Markup, Opening, is_harmony, parse_json_call
-from .mlx_seams import Generator, Order, Tokenize
-from .model import Body, Generation, Job, Step, unsupported
+from .constraint import Constraint, constraint_for, requiring_llguidance
+from .markup import HARMONY, NORMAL, Markers, Markup, ReplyStart, is_harmony, parse_json_call
+from .mlx_sampling import make_logits_processors, make_sampler
+from .mlx_seams import GenerationThread, Submission, Tokenize, is_prefill_progress
+from .model import Body, ChoiceRequest, Generation, Step, Steps, unsupported
 
 
 class MlxModel:
-    def __init__(self, generator: Generator, context: int) -> None:
-        self._generator, self._context = generator, context
-        self._prompts: dict[int, list[int]] = {}  # the last one of each slot
+    """Implements `Model`. It is made while the model still loads, so whatever needs the model waits for that."""
 
-    @property
-    def batch(self) -> int:
-        self._generator.loaded.wait()
-        return self._generator.batch
-
-    def save(self, slot: int, file: Path) -> int:
-        return self._generator.run(partial(self._generator.save, self._prompts.get(slot, []), file))
-
-    def restore(self, slot: int, file: Path) -> int:
-        return self._generator.run(partial(self._generator.restore, file))
+    def __init__(self, thread: GenerationThread, context: int) -> None:
+        self.thread = thread
+        self.context = context
+        # mlx-lm has no slots, and finds a KV cache by its tokens. So a slot is only the last prompt that named it.
+        self.slot_prompts: dict[int, list[int]] = {}
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        self._generator.loaded.wait()
-        return self._generator.model_provider.tokenizer
+    def tokenizer(self) -> Any:
+        self.thread.loaded.wait()
+        return self.thread.model_provider.tokenizer
+
+    @property
+    def concurrency(self) -> int:
+        self.thread.loaded.wait()
+        return self.thread.concurrency
 
     @cached_property
     def markup(self) -> Markup:
-        tokenizer = self._tokenizer
-        if not tokenizer.response_transitions and is_harmony(str(tokenizer.chat_template)):
-            return HARMONY
-        further = dict(tokenizer.response_transitions)
-        if tokenizer.structural_markers:
-            further[NORMAL] = [*further.get(NORMAL, ()), *((each, NORMAL) for each in tokenizer.structural_markers)]
-        parser = tokenizer.tool_parser
-        return Markup(
-            think=(tokenizer.think_start, tokenizer.think_end) if tokenizer.has_thinking else None,
-            call=(tokenizer.tool_call_start, tokenizer.tool_call_end or "") if tokenizer.has_tool_calling else None,
-            parse_call=parse_json_call if parser is json_tools.parse_tool_call else parser,
-            further=further,
-            first_part=(tokenizer.response_initial_state or NORMAL) if further else None,
-        )
+        return _markup_of(self.tokenizer)
 
     @cached_property
-    def guide(self) -> Any:
-        def build() -> Any:
+    def llguidance_tokenizer(self) -> Any:
+        with requiring_llguidance():
             from llguidance import LLTokenizer
 
-            return LLTokenizer(
-                self._tokenizer.backend_tokenizer.to_str(), eos_token=list(self._tokenizer.eos_token_ids)
-            )
+            tokenizer_json = self.tokenizer.backend_tokenizer.to_str()
+            return LLTokenizer(tokenizer_json, eos_token=list(self.tokenizer.eos_token_ids))
 
-        return needs_llguidance(build)
+    def save(self, slot: int, file: Path) -> int:
+        return self.thread.save(self.slot_prompts.get(slot, []), file)
+
+    def restore(self, slot: int, file: Path) -> int:
+        return self.thread.restore(file)
 
     def render(self, body: Body) -> str:
         chat = Chat(body, self.markup)
-        variables = {**self._generator.cli_args.chat_template_args, **chat.variables}
-        template = _Template(self._tokenizer, chat)
-        return str(template.apply_chat_template(chat.messages, True, False, tools=chat.tools, **variables))
+        variables = {**self.thread.cli_args.chat_template_args, **chat.variables}
+        prompt = _ChatTokenizer(self.tokenizer, chat).apply_chat_template(
+            chat.messages, add_generation_prompt=True, tokenize=False, tools=chat.tools, **variables
+        )
+        return str(prompt)
 
-    def tokens(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def embeddings(self, texts: list[Any]) -> tuple[list[list[float]], int]:
         raise unsupported("mlx-lm makes no embeddings.")
 
-    def generate(self, job: Job) -> Generation:
-        body, tokenizer, ended = job.body, self._tokenizer, False
-        chat = Chat(body, self.markup) if "messages" in body else None
-        pictured = chat and not all(isinstance(message["content"], str) for message in chat.messages)
-        if pictured and self._generator.model_provider.processor is None:
+    def generate(self, request: ChoiceRequest) -> Generation:
+        self.thread.loaded.wait()
+        body = request.body
+        chat = Chat(body, self.markup) if request.is_chat else None
+        if chat and not chat.is_text_only and self.thread.model_provider.processor is None:
             raise unsupported("mlx-lm takes only text for this model.")
-        generation = Generation(0, Opening())
-        constraint: Constraint | None = None
-        if job.alternatives is not None or "response_format" in body or body.get("tool_choice") == "required":
-            self.guide  # noqa: B018 - it takes a second to build, which the generation thread can't spare
-
-        def prepare(order: Order, tokenize: Tokenize) -> Any:
-            nonlocal constraint
-            if chat:
-                order.chat_template_kwargs, template = chat.variables, _Template(tokenizer, chat)
-                result = tokenize(template, server.CompletionRequest("chat", "", chat.messages, chat.tools, None))
-                generation.opening = template.opening
-            else:
-                result = tokenize(tokenizer, server.CompletionRequest("text", body["prompt"], [], None, None))
-            generation.prompt_tokens, order.max_tokens = len(result[0]), job.limit(result[0], self._context)
-            if "id_slot" in body and result[-1] is None:  # with images, a cache is not filed under its tokens
-                self._prompts[body["id_slot"]] = list(result[0])
-            constraint = constrain(self, body, generation.opening)
-            if constraint and self._generator.model_provider.draft_model:
-                raise unsupported("mlx-lm can't follow a schema with a draft model.")
-            protected = [*self.tokens("\n"), *tokenizer.eos_token_ids]
-            order.sampler = mlx_sampling.sampler(body, tokenizer.vocab_size, protected)
-            order.processors = mlx_sampling.processors(job, len(tokenizer), constraint)
-            return result
-
-        def steps() -> Steps[Step | None, None, None]:
-            nonlocal ended
-            try:
-                yield from self._steps(order, generation, constraint)
-            finally:
-                ended = True
-
-        order = Order(prepare, lambda: ended or job.abandoned(), job.alternatives or 0)
-        self._generator.submit(order, chat.messages if chat else [])
-        if isinstance(answer := order.answers.get(), Exception):
-            raise answer
-        generation.steps = steps()
-        return generation
-
-    def _steps(
-        self, order: Order, generation: Generation, constraint: Constraint | None
-    ) -> Steps[Step | None, None, None]:
-        # A fresh detokenizer drops a leading space, which a continuation needs.
-        detokenizer = self._tokenizer.detokenizer
-        detokenizer.add_token(self.tokens("a")[-1])
-        detokenizer.last_segment  # noqa: B018 - reading it moves on
-        while (answer := order.answers.get()) is not None:
-            if isinstance(answer, Exception):
-                raise answer
-            generation.cached_tokens = max(order.context.prompt_cache_count, 0)
-            if isinstance(answer, tuple):
-                yield None
-                continue
-            if answer.finish_reason != "stop":
-                detokenizer.add_token(answer.token)
-            if answer.finish_reason:
-                detokenizer.finalize()
-                if constraint:
-                    constraint.check()
-            likeliest = [(each["id"], each["logprob"]) for each in answer.top_tokens]
-            yield Step(answer.token, detokenizer.last_segment, answer.finish_reason, answer.logprob, likeliest)
+        if request.top_logprobs is not None or "response_format" in body or body.get("tool_choice") == "required":
+            # Building it takes about a second. On the generation thread, that would stall every running request.
+            _ = self.llguidance_tokenizer
+        return _Choice(self, request, chat).start()
 
 
-class _Template:
-    """The tokenizer, except that its prompts end with the chat's trailing assistant message."""
+class _Choice:
+    """One choice on its way through the generation thread.
+
+    `_prepare` and `_is_cancelled` are called on that thread, and the rest on the request's own thread.
+    """
+
+    def __init__(self, model: MlxModel, request: ChoiceRequest, chat: Chat | None) -> None:
+        self._model = model
+        self._request = request
+        self._chat = chat
+        self._generation = Generation(prompt_tokens=0, start=ReplyStart())  # `_prepare` fills it in
+        self._constraint: Constraint | None = None
+        self._closed = False
+
+    def start(self) -> Generation:
+        """Submits the request, and waits until the generation thread has accepted it or refused it."""
+        submission = Submission(self._prepare, self._is_cancelled, self._request.top_logprobs or 0)
+        self._model.thread.submit(submission, self._chat.messages if self._chat else [])
+        first_response = submission.responses.get()
+        if isinstance(first_response, Exception):
+            raise first_response
+        self._generation.steps = self._steps(submission)
+        return self._generation
+
+    def _is_cancelled(self) -> bool:
+        """Whether no more tokens are wanted, because the reply has met a stop string or Hostler has hung up."""
+        return self._closed or self._request.is_cancelled()
+
+    def _prepare(self, submission: Submission, tokenize: Tokenize) -> Any:
+        """Tokenizes the prompt, checks the request, and builds its sampler and its logits processors."""
+        model = self._model
+        request = self._request
+        tokenizer = model.tokenizer
+
+        tokenized = self._tokenize_prompt(submission, tokenize)
+        prompt, *_, images = tokenized
+        self._generation.prompt_tokens = len(prompt)
+        submission.max_tokens = request.max_tokens(prompt, model.context)
+        # The cache of a prompt with images is not kept under its tokens, so `save` couldn't find it.
+        if "id_slot" in request.body and images is None:
+            model.slot_prompts[request.body["id_slot"]] = list(prompt)
+
+        self._constraint = constraint_for(model, request.body, self._generation.start)
+        if self._constraint and model.thread.model_provider.draft_model:
+            raise unsupported("mlx-lm can't follow a schema with a draft model.")
+
+        xtc_protected = [*model.tokenize("\n"), *tokenizer.eos_token_ids]
+        submission.sampler = make_sampler(request, tokenizer.vocab_size, xtc_protected)
+        submission.logits_processors = make_logits_processors(request, len(tokenizer), self._constraint)
+        return tokenized
+
+    def _tokenize_prompt(self, submission: Submission, tokenize: Tokenize) -> Any:
+        """Has mlx-lm tokenize the prompt, and notes where a chat's prompt leaves the reply."""
+        tokenizer = self._model.tokenizer
+        chat = self._chat
+        if chat is None:
+            return tokenize(tokenizer, server.CompletionRequest("text", self._request.body["prompt"], [], None, None))
+        submission.chat_template_kwargs = chat.variables
+        chat_tokenizer = _ChatTokenizer(tokenizer, chat)
+        tokenized = tokenize(chat_tokenizer, server.CompletionRequest("chat", "", chat.messages, chat.tools, None))
+        self._generation.start = chat_tokenizer.reply_start
+        return tokenized
+
+    def _steps(self, submission: Submission) -> Steps:
+        """Turns the generation thread's responses into steps."""
+        try:
+            detokenizer = self._new_detokenizer()
+            while (response := submission.responses.get()) is not None:
+                if isinstance(response, Exception):
+                    raise response
+                self._generation.cached_tokens = max(submission.context.prompt_cache_count, 0)  # -1 until it is known
+                if is_prefill_progress(response):
+                    yield None
+                else:
+                    yield self._step(response, detokenizer)
+        finally:
+            self._closed = True
+
+    def _step(self, response: Any, detokenizer: Any) -> Step:
+        if response.finish_reason != "stop":  # the end-of-text token has no text
+            detokenizer.add_token(response.token)
+        if response.finish_reason:
+            detokenizer.finalize()
+            if self._constraint:
+                self._constraint.raise_if_failed()
+        top_logprobs = [(top["id"], top["logprob"]) for top in response.top_tokens]
+        return Step(response.token, detokenizer.last_segment, response.finish_reason, response.logprob, top_logprobs)
+
+    def _new_detokenizer(self) -> Any:
+        """A detokenizer that keeps the space at the start of a reply, which a continued text needs.
+
+        A fresh one drops that space, so the text in mlx-lm's responses lacks it. This one is given a token first.
+        """
+        detokenizer = self._model.tokenizer.detokenizer
+        detokenizer.add_token(self._model.tokenize("a")[-1])
+        _ = detokenizer.last_segment  # reading it discards that token's text
+        return detokenizer
+
+
+class _ChatTokenizer:
+    """Wraps the tokenizer for one chat, to change the prompt that mlx-lm gets from `apply_chat_template`.
+
+    The prompt ends with the assistant message that is to be continued, and a model without a template gets ChatML.
+    """
 
     has_chat_template = True
 
     def __init__(self, tokenizer: Any, chat: Chat) -> None:
-        self._tokenizer, self._chat = tokenizer, chat
-        self.opening = Opening()
+        self._tokenizer = tokenizer
+        self._chat = chat
+        self.reply_start = ReplyStart()  # it is set when the prompt is rendered
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
@@ -163,6 +199,35 @@ class _Template:
         text = self._tokenizer.apply_chat_template(
             messages, add_generation_prompt=add_generation_prompt, tokenize=False, **variables
         )
+        # mlx-lm also renders the system messages alone, without a generation prompt, to find where they end.
         if add_generation_prompt:
-            text, self.opening = self._chat.complete(text)
+            text, self.reply_start = self._chat.finish_prompt(text)
         return self._tokenizer.encode(text, add_special_tokens=False) if tokenize else text
+
+
+def _markup_of(tokenizer: Any) -> Markup:
+    """How a model marks up its replies, from what mlx-lm has worked out about its tokenizer."""
+    if not tokenizer.response_transitions and is_harmony(str(tokenizer.chat_template)):
+        return HARMONY
+
+    reasoning = None
+    if tokenizer.has_thinking:
+        reasoning = Markers(tokenizer.think_start, tokenizer.think_end)
+    tool_call = None
+    if tokenizer.has_tool_calling:
+        tool_call = Markers(tokenizer.tool_call_start, tokenizer.tool_call_end or "")
+
+    # constraint.py recognises a model whose calls are JSON by its having Hostler's own parser.
+    parse_call = tokenizer.tool_parser
+    if parse_call is json_tools.parse_tool_call:
+        parse_call = parse_json_call
+
+    channel_transitions = dict(tokenizer.response_transitions)
+    for marker in tokenizer.structural_markers or ():
+        # Such a marker is only to be dropped from the answer, so it leads back to the same state.
+        channel_transitions[NORMAL] = [*channel_transitions.get(NORMAL, ()), (marker, NORMAL)]
+    initial_state = None
+    if channel_transitions:
+        initial_state = tokenizer.response_initial_state or NORMAL
+
+    return Markup(reasoning, tool_call, parse_call, channel_transitions, initial_state)

@@ -1,9 +1,30 @@
-"""mlx-lm's generation thread, bent to our needs. Everything that touches its private names is in this file."""
+"""Adapts the generation thread of mlx-lm's server. Everything that touches mlx-lm's private names is in this file.
+
+That server has two halves: an HTTP handler, which Hostler replaces, and a `ResponseGenerator`, which it keeps. The
+`ResponseGenerator` has one thread, which loads the model, batches the requests and keeps the KV caches of past prompts.
+It takes tuples of (response queue, request, arguments) from its queue `requests`. For each one it tokenizes the
+prompt, adds it to the batch or serves it alone, and puts these on the response queue:
+
+    a `GenerationContext`       once the request is accepted; its `stop()` cancels the request
+    (tokens read, total)        after each step of the prefill
+    a `Response`                for each token
+    None                        at the end
+    an exception                if the request has failed
+
+mlx-lm has no hooks, so Hostler overrides or replaces the names in `_SEAMS`:
+
+    _tokenize                   to prepare a request with Hostler's code, while an error still fails only that request
+    _make_sampler               to use the sampler that was prepared
+    _make_logits_processors     to use the logits processors that were prepared
+    _next_request               to save and restore KV caches between requests, and to learn that the model is loaded
+    _serve_single               to know which requests are served outside a batch
+    BatchGenerator              to shorten prefill steps while others decode, and to keep a cancelled request's cache
+"""
 
 import json
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Event
@@ -17,134 +38,224 @@ _SEAMS = {
     server: ("_make_sampler", "_make_logits_processors", "BatchGenerator"),
     server.ResponseGenerator: ("_tokenize", "_serve_single", "_next_request"),
 }
-_MODEL = server.ModelDescription("default_model", "default_model", None)  # any other would be loaded, or downloaded
-_TURN_SECONDS = 0.1  # how long it decodes before it looks for new and cancelled requests
+
+# This stands for the model on the command line. mlx-lm would load any other name, or even download it.
+_LOADED_MODEL = server.ModelDescription("default_model", "default_model", None)
+
+_BATCH_SECONDS = 0.1  # how long the thread runs its batch before it looks for new and cancelled requests
 
 Tokenize = Callable[[Any, Any], Any]
-"""mlx-lm's own, from a tokenizer and a request to a tuple that begins with the prompt's tokens."""
+"""mlx-lm's own `_tokenize`. It takes a tokenizer and a `CompletionRequest`.
+
+It returns a tuple whose first item is the prompt's tokens, and whose last is the prompt's images or None.
+"""
 
 
 def missing_seams() -> list[str]:
-    return [name for owner, names in _SEAMS.items() for name in names if not hasattr(owner, name)]
+    """The names that this file relies on and the installed mlx-lm lacks."""
+    missing = []
+    for owner, names in _SEAMS.items():
+        missing += [name for name in names if not hasattr(owner, name)]
+    return missing
+
+
+class Submission:
+    """One request to the generation thread. To mlx-lm it is both the request's arguments and its response queue.
+
+    `prepare` runs on the generation thread in place of `_tokenize`, and must return what that returns. It also sets
+    `max_tokens`, `chat_template_kwargs`, `sampler` and `logits_processors`.
+    """
+
+    def __init__(
+        self, prepare: Callable[["Submission", Tokenize], Any], is_cancelled: Callable[[], bool], top_logprobs: int
+    ) -> None:
+        self.prepare = prepare
+        self.is_cancelled = is_cancelled
+        self.responses: SimpleQueue[Any] = SimpleQueue()
+        self.context: Any = None  # its `GenerationContext`, once it is accepted
+        self.is_unbatched = False
+        self.sampler: Any = None
+        self.logits_processors: Any = None
+
+        # The fields of `GenerationArguments` that mlx-lm reads, under its names.
+        self.model = _LOADED_MODEL
+        self.top_logprobs = top_logprobs
+        self.max_tokens = 0
+        self.chat_template_kwargs: Any = None
+        self.num_draft_tokens = 0
+        self.stop_words = ()  # reply.py looks for stop strings
+        self.seed = None  # the sampler has the seed; with one here, mlx-lm would not batch the request
+
+    def put(self, response: Any) -> None:
+        """Takes a response from the generation thread, and stops the request if it has been cancelled.
+
+        This is the place to check, because mlx-lm reads the stop flag right after it has put a response.
+        """
+        if isinstance(response, server.GenerationContext):
+            self.context = response
+        if self.context and self.is_cancelled():
+            self.context.stop()
+            # Outside a batch, a prefill never reads the flag, so only an exception can end it.
+            if self.is_unbatched and is_prefill_progress(response):
+                raise ConnectionAbortedError
+        self.responses.put(response)
+
+
+def is_prefill_progress(response: Any) -> bool:
+    return isinstance(response, tuple)
 
 
 @dataclass
-class Order:
-    """In the place of mlx-lm's arguments, and of the queue that it answers on."""
+class _CacheTask:
+    """A save or a restore that waits in the queue of requests. Its result is a count of tokens."""
 
-    prepare: Callable[["Order", Tokenize], Any]  # runs on the generation thread, and fills in the rest
-    abandoned: Callable[[], bool]
-    top_logprobs: int
-    max_tokens: int = 0
-    sampler: Any = None
-    processors: Any = None
-    chat_template_kwargs: Any = None
-    context: Any = None
-    alone: bool = False
-    model, stop_words, seed = _MODEL, (), None
+    function: Callable[[], int]
+    result: Future[int] = field(default_factory=Future)
 
-    def __post_init__(self) -> None:
-        self.answers: SimpleQueue[Any] = SimpleQueue()
-        self.num_draft_tokens = 0
-
-    def put(self, answer: Any) -> None:
-        """mlx-lm looks at the stop flag right after this, so a cancelled request costs no further slice."""
-        if isinstance(answer, server.GenerationContext):
-            self.context = answer
-        if self.context and self.abandoned():
-            self.context.stop()
-            if self.alone and isinstance(answer, tuple):  # outside a batch, a prefill never looks at the flag
-                raise ConnectionAbortedError
-        self.answers.put(answer)
+    def run(self) -> None:
+        try:
+            self.result.set_result(self.function())
+        except Exception as error:
+            self.result.set_exception(error)
 
 
-class PromptCache(server.LRUPromptCache):  # type: ignore[misc]
+class _PromptCaches(server.LRUPromptCache):  # type: ignore[misc]
+    """mlx-lm's store of KV caches, each under the tokens that it holds."""
+
     def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
-        cache, rest = super().fetch_nearest_cache(model, tokens)
-        if rest:
-            return cache, rest
-        # A prompt with nothing left to read kills the generation thread.
-        cache, rest = super().fetch_nearest_cache(model, tokens[:-1])
-        return cache, rest + tokens[-1:]
+        """The best cache for a prompt, and the tokens that are left to read, of which there is always at least one.
+
+        mlx-lm leaves none when a cache holds exactly the prompt, and its generation thread then dies.
+        """
+        cache, unread = super().fetch_nearest_cache(model, tokens)
+        if unread:
+            return cache, unread
+        cache, unread = super().fetch_nearest_cache(model, tokens[:-1])
+        return cache, unread + tokens[-1:]
 
 
-class Generator(server.ResponseGenerator):  # type: ignore[misc]
-    def __init__(self, provider: Any, kept_bytes: int, shared_step: int) -> None:
+class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
+    """mlx-lm's `ResponseGenerator` with Hostler's changes. A process can have only one, since it patches mlx-lm."""
+
+    def __init__(self, provider: Any, max_cache_bytes: int, shared_step_size: int) -> None:
+        """Starts the thread, which begins by loading the model."""
         self.loaded = Event()
-        server._make_sampler = lambda order, tokenizer: order.sampler
-        server._make_logits_processors = lambda order: order.processors
-        server.BatchGenerator = _batches_of(self, shared_step)
-        super().__init__(provider, PromptCache(provider.cli_args.prompt_cache_size, kept_bytes))
-        self._time_budget = server.TimeBudget(_TURN_SECONDS)
+        server._make_sampler = lambda submission, tokenizer: submission.sampler
+        server._make_logits_processors = lambda submission: submission.logits_processors
+        server.BatchGenerator = _batch_generator_class(self, shared_step_size)
+        super().__init__(provider, _PromptCaches(provider.cli_args.prompt_cache_size, max_cache_bytes))
+        self._time_budget = server.TimeBudget(_BATCH_SECONDS)
 
-    def submit(self, order: Order, messages: list[Any]) -> None:
-        """mlx-lm looks in the messages for images, which it serves outside a batch."""
-        order.num_draft_tokens = self.cli_args.num_draft_tokens
-        self.requests.put((order, server.CompletionRequest("chat", "", messages, None, None), order))
+    # These are called from the HTTP server's threads.
 
     @property
-    def batch(self) -> int:
-        batches = self.model_provider.is_batchable and self.cli_args.kv_bits is None
-        return int(self.cli_args.decode_concurrency) if batches else 1
+    def concurrency(self) -> int:
+        """How many requests it runs at once. It can't batch some models, nor with a quantised KV cache."""
+        can_batch = self.model_provider.is_batchable and self.cli_args.kv_bits is None
+        return int(self.cli_args.decode_concurrency) if can_batch else 1
 
-    def run(self, chore: Callable[[], int]) -> int:
-        """Has the generation thread do it, which alone may touch the caches."""
-        outcome: Future[int] = Future()
-        self.requests.put((outcome, chore, None))
-        return outcome.result()
+    def submit(self, submission: Submission, messages: list[Any]) -> None:
+        """Queues a request. mlx-lm reads `messages` only to look for images, which it serves outside a batch."""
+        submission.num_draft_tokens = self.cli_args.num_draft_tokens
+        request = server.CompletionRequest("chat", "", messages, None, None)
+        self.requests.put((submission, request, submission))
 
     def save(self, prompt: list[int], file: Path) -> int:
-        model, trie = self.model_provider.model_key, self.prompt_cache._trie
-        found = trie.search(model, prompt)
-        longer = found.exact or (found.longer if found.common_prefix > len(prompt) // 2 else None)
-        # A cache that can't be rewound is more useful from before the reply, which a template may rewrite.
-        if longer and found.shorter and not can_trim_prompt_cache(trie.get(model, longer).prompt_cache):
-            longer = None
-        if tokens := longer or found.shorter or []:
-            save_prompt_cache(str(file), trie.get(model, tokens).prompt_cache, {"tokens": json.dumps(tokens)})
-        return len(tokens)
+        """Writes the KV cache that this prompt left behind, and returns its count of tokens: 0 if it is gone."""
+        return self._run_on_thread(lambda: self._save(prompt, file))
 
     def restore(self, file: Path) -> int:
-        cache, metadata = load_prompt_cache(str(file), return_metadata=True)
-        mx.eval([layer.state for layer in cache])  # loading is lazy, and the file may go
-        self.prompt_cache.insert_cache(self.model_provider.model_key, tokens := json.loads(metadata["tokens"]), cache)
-        return len(tokens)
+        """Adds a saved KV cache to those that are kept, and returns its count of tokens."""
+        return self._run_on_thread(lambda: self._restore(file))
+
+    def _run_on_thread(self, function: Callable[[], int]) -> int:
+        """Has the generation thread call a function, and waits for it. No other thread may touch the KV caches."""
+        task = _CacheTask(function)
+        self.requests.put(task)
+        return task.result.result()
+
+    # These run on the generation thread.
 
     def _next_request(self, timeout: float | None = None) -> Any:
-        self.loaded.set()
+        """Takes the next item from the queue. A cache task is run here, and mlx-lm is told that nothing came."""
+        self.loaded.set()  # mlx-lm first asks for a request when it has loaded the model
         request = super()._next_request(timeout)
-        if not (request and isinstance(request[0], Future)):
-            return request
-        try:
-            request[0].set_result(request[1]())
-        except Exception as error:
-            request[0].set_exception(error)
-        return None
+        if isinstance(request, _CacheTask):
+            request.run()
+            return None
+        return request
 
-    def _tokenize(self, tokenizer: Any, request: Any, order: Order) -> Any:
-        """The last step whose errors cost only this request; after it they kill the generation thread."""
-        if order.abandoned():
+    def _tokenize(self, tokenizer: Any, request: Any, submission: Submission) -> Any:
+        """Prepares a request. Whatever can fail must be done here, because a later error kills the thread."""
+        if submission.is_cancelled():
             raise ConnectionAbortedError
-        tokenize = super()._tokenize
-        return order.prepare(order, lambda tokenizer, request: tokenize(tokenizer, request, order))
+        mlx_tokenize = super()._tokenize
+
+        def tokenize(tokenizer: Any, request: Any) -> Any:
+            return mlx_tokenize(tokenizer, request, submission)
+
+        return submission.prepare(submission, tokenize)
 
     def _serve_single(self, request: Any, stream: Any) -> None:
-        request[0].alone = True
+        submission, _, _ = request
+        submission.is_unbatched = True
         super()._serve_single(request, stream)
 
+    def _save(self, prompt: list[int], file: Path) -> int:
+        tokens = self._tokens_to_save(prompt)
+        if tokens:
+            save_prompt_cache(str(file), self._cache_of(tokens), {"tokens": json.dumps(tokens)})
+        return len(tokens)
 
-def _batches_of(generator: Generator, shared_step: int) -> type:
-    class Batches(server.BatchGenerator):  # type: ignore[misc]
+    def _tokens_to_save(self, prompt: list[int]) -> list[int]:
+        """The tokens of the kept cache that best stands for a prompt's conversation. They are empty if there is none.
+
+        mlx-lm keeps a cache under the prompt and its reply together, and may also keep some under prefixes of it.
+        """
+        found = self.prompt_cache._trie.search(self.model_provider.model_key, prompt)
+        if found.exact:
+            return list(found.exact)
+        prefix = found.shorter or []
+        # A longer cache that shares only a little of the prompt belongs to another conversation.
+        if not found.longer or found.common_prefix <= len(prompt) // 2:
+            return prefix
+        # A template may rewrite the reply in the next prompt, and a cache that holds the reply must then be rewound.
+        # If it can't be, the cache from before the reply is of more use.
+        if prefix and not can_trim_prompt_cache(self._cache_of(found.longer)):
+            return prefix
+        return list(found.longer)
+
+    def _cache_of(self, tokens: list[int]) -> Any:
+        return self.prompt_cache._trie.get(self.model_provider.model_key, tokens).prompt_cache
+
+    def _restore(self, file: Path) -> int:
+        cache, metadata = load_prompt_cache(str(file), return_metadata=True)
+        mx.eval([layer.state for layer in cache])  # MLX loads lazily, and the file may be removed after this call
+        tokens = json.loads(metadata["tokens"])
+        self.prompt_cache.insert_cache(self.model_provider.model_key, tokens, cache)
+        return len(tokens)
+
+
+def _batch_generator_class(thread: GenerationThread, shared_step_size: int) -> type:
+    """A subclass of mlx-lm's `BatchGenerator`. mlx-lm makes the instances, so the class itself holds the arguments."""
+
+    class BatchGenerator(server.BatchGenerator):  # type: ignore[misc]
         def next(self) -> Any:
-            """Those who are decoding get a token between slices, so smaller slices hold them up less."""
-            lone_step = generator.cli_args.prefill_step_size
-            self.prefill_step_size = min(shared_step, lone_step) if len(self._generation_batch) else lone_step
+            """Decodes one token for each running request, and then does one step of prefill.
+
+            The running requests wait for that step, so it is made smaller while there are any.
+            """
+            step_size = thread.cli_args.prefill_step_size
+            if len(self._generation_batch):
+                step_size = min(shared_step_size, step_size)
+            self.prefill_step_size = step_size
             return super().next()
 
         def remove(self, uids: list[int]) -> None:
-            """What a cancelled or stopped request has read stays cached, for the client that sends it again."""
-            for cache, tokens in super().remove(uids, return_prompt_caches=True).values():
+            """Removes cancelled or stopped requests, but keeps their KV caches in case a client sends one again."""
+            removed = super().remove(uids, return_prompt_caches=True)
+            for cache, tokens in removed.values():
                 if tokens:
-                    generator.prompt_cache.insert_cache(generator.model_provider.model_key, list(tokens), cache)
+                    thread.prompt_cache.insert_cache(thread.model_provider.model_key, list(tokens), cache)
 
-    return Batches
+    return BatchGenerator

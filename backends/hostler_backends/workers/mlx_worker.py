@@ -1,4 +1,7 @@
-"""The worker over mlx-lm. It takes `--socket` and its limits, then any of `mlx_lm.server`'s own arguments."""
+"""The worker program over mlx-lm.
+
+It takes `--socket PATH` and the limits that `_parse_options` lists, and any of `mlx_lm.server`'s own arguments.
+"""
 
 import argparse
 import os
@@ -12,29 +15,41 @@ import mlx_lm
 from mlx_lm import server
 
 from .mlx_model import MlxModel
-from .mlx_seams import Generator, missing_seams
+from .mlx_seams import GenerationThread, missing_seams
 from .serving import Server
 
 
-def serve(options: argparse.Namespace, host: str, port: int, provider: Any) -> None:
+def _parse_options() -> tuple[argparse.Namespace, list[str]]:
+    """The worker's own options, and the rest of the command line, which is for mlx-lm."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--socket", required=True)
+    parser.add_argument("--context", type=int, required=True, help="most tokens of a prompt and its reply together")
+    parser.add_argument("--buffer-cache", type=int, required=True, help="most bytes of freed buffers that MLX keeps")
+    parser.add_argument("--kept-bytes", type=int, required=True, help="most bytes of KV caches kept between requests")
+    parser.add_argument("--shared-step-size", type=int, required=True, help="prefill step while other requests decode")
+    return parser.parse_known_args()
+
+
+def _serve(options: argparse.Namespace, host: str, port: int, provider: Any) -> None:
+    """Takes the place of `mlx_lm.server.run`, and serves on the socket instead of the host and the port."""
     mx.set_cache_limit(options.buffer_cache)
-    generator = Generator(provider, options.kept_bytes, options.shared_step_size)
-    Thread(target=Server(options.socket, MlxModel(generator, options.context)).serve_forever, daemon=True).start()
-    generator.join()
+    generation_thread = GenerationThread(provider, options.kept_bytes, options.shared_step_size)
+    http_server = Server(options.socket, MlxModel(generation_thread, options.context))
+    Thread(target=http_server.serve_forever, daemon=True).start()
+    # mlx-lm only logs the death of its generation thread. The worker exits then, so that Hostler starts a new one.
+    generation_thread.join()
     sys.exit("mlx-lm's generation thread has ended.")
 
 
 def main() -> None:
-    if gone := missing_seams():
-        sys.exit(f"mlx-lm {mlx_lm.__version__} lacks {', '.join(gone)}. Install 'mlx-lm>=0.32.2,<0.33'.")
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--socket", required=True)
-    for limit in ("--context", "--buffer-cache", "--kept-bytes", "--shared-step-size"):
-        parser.add_argument(limit, type=int, required=True)
-    options, sys.argv[1:] = parser.parse_known_args()
+    if missing := missing_seams():
+        sys.exit(f"mlx-lm {mlx_lm.__version__} lacks {', '.join(missing)}. Install 'mlx-lm>=0.32.2,<0.33'.")
+    options, mlx_arguments = _parse_options()
     if template := os.environ.get("HOSTLER_CHAT_TEMPLATE"):
-        sys.argv.insert(1, f"--chat-template={template}")
-    server.run = partial(serve, options)  # its main() parses its arguments and then calls this
+        mlx_arguments.insert(0, f"--chat-template={template}")
+    # mlx-lm's main() parses sys.argv, and then calls its run().
+    sys.argv[1:] = mlx_arguments
+    server.run = partial(_serve, options)
     server.main()
 
 

@@ -1,4 +1,14 @@
-"""The HTTP side of both workers, on a Unix socket. Hostler always asks for a stream, and cancels by hanging up."""
+"""The HTTP server of both workers, on a Unix socket, with a thread for each request.
+
+It answers these routes of llama-server's:
+
+    GET   /health, /props
+    POST  /v1/chat/completions, /v1/completions, /v1/embeddings
+    POST  /apply-template, /tokenize
+    POST  /slots/N?action=save, /slots/N?action=restore
+
+Its only client is Hostler, which always asks for a stream, and cancels a request by hanging up.
+"""
 
 import base64
 import json
@@ -16,126 +26,185 @@ from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
 from typing import Any
 
-from .model import Body, Generation, Job, Model, Refusal
+from .model import Body, ChoiceRequest, Generation, Model, RequestError, unsupported
 from .reply import Reply
+
+_SLOT_ROUTE = re.compile(r"/slots/(?P<slot>\d+)\?action=(?P<action>save|restore)")
 
 
 class Server(ThreadingUnixStreamServer):
+    """Serves one model."""
+
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, path: str, model: Model, turn: AbstractContextManager[Any] | None = None) -> None:
-        """`turn` is held around each use of a model that serves one request at a time."""
-        super().__init__(path, partial(Handler, model, turn or nullcontext()))
+    def __init__(self, path: str, model: Model, lock: AbstractContextManager[Any] | None = None) -> None:
+        """A model that serves one request at a time needs a `lock`, which is held whenever its KV cache is in use."""
+        super().__init__(path, partial(Handler, model, lock or nullcontext()))
 
     def handle_error(self, request: Any, client_address: Any) -> None:
+        """Prints a request's traceback, unless Hostler only hung up."""
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, client_address)
 
 
 class Handler(BaseHTTPRequestHandler):
-    def __init__(self, model: Model, turn: AbstractContextManager[Any], *args: Any) -> None:
-        self._model, self._turn, self._streaming = model, turn, False
-        super().__init__(*args)
+    """Answers the one request of a connection."""
+
+    def __init__(self, model: Model, lock: AbstractContextManager[Any], *args: Any) -> None:
+        self._model = model
+        self._lock = lock
+        self._streaming = False  # whether the headers of a stream have been sent
+        self._chunk_fields: Body = {}  # what every chunk of the stream repeats
+        super().__init__(*args)  # this handles the request, so it comes last
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Hostler logs the requests."""
+        """Logs nothing, because Hostler logs the requests."""
 
     def do_GET(self) -> None:
         if self.path == "/props":
-            return self._answer(200, {"total_slots": self._model.batch})
-        return self._answer(200 if self.path == "/health" else 404, {})
+            self._send_json(200, {"total_slots": self._model.concurrency})
+        elif self.path == "/health":
+            self._send_json(200, {})
+        else:
+            self._send_json(404, {})
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         try:
-            if self.path == "/apply-template":
-                return self._answer(200, {"prompt": self._model.render(body)})
-            if self.path == "/tokenize":
-                return self._answer(200, {"tokens": self._model.tokens(body["content"])})
-            with self._turn:
-                if asked := re.fullmatch(r"/slots/(\d+)\?action=(save|restore)", self.path):
-                    file = Path(str(self.server.server_address)).with_name(body["filename"])
-                    if asked[2] == "save":
-                        return self._answer(200, {"n_saved": self._model.save(int(asked[1]), file)})
-                    return self._answer(200, {"n_restored": self._model.restore(int(asked[1]), file)})
-                if self.path == "/v1/embeddings":
-                    return self._answer(200, _embeddings(self._model, body))
-                return self._generate(body, chat=self.path == "/v1/chat/completions")
+            self._route(body)
         except ConnectionError:
             raise
-        except Exception as error:  # before the stream it is the request's fault: templates and schemas raise all kinds
-            if self._streaming and not isinstance(error, Refusal):
-                raise
-            refusal = error if isinstance(error, Refusal) else Refusal(f"{type(error).__name__}: {error}")
-            said = {"message": str(refusal), "type": refusal.code, "code": refusal.code}
+        except RequestError as error:
+            self._send_error(error)
+        except Exception as error:
             if self._streaming:
-                return self._send({"error": {**said, "code": refusal.status}})
-            return self._answer(refusal.status, {"error": said})
+                raise  # the engine failed, and the stream's sudden end tells Hostler so
+            # Before the stream, the request is at fault: templates and schemas raise errors of every kind.
+            self._send_error(RequestError(f"{type(error).__name__}: {error}"))
 
-    def _generate(self, body: Body, chat: bool) -> None:
-        body.pop("prompt" if chat else "messages", None)
-        self._envelope = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": "chat.completion.chunk" if chat else "text_completion",
+    def _route(self, body: Body) -> None:
+        if self.path == "/apply-template":
+            self._send_json(200, {"prompt": self._model.render(body)})
+        elif self.path == "/tokenize":
+            self._send_json(200, {"tokens": self._model.tokenize(body["content"])})
+        elif match := _SLOT_ROUTE.fullmatch(self.path):
+            with self._lock:
+                self._save_or_restore(int(match["slot"]), match["action"], body["filename"])
+        elif self.path == "/v1/embeddings":
+            with self._lock:
+                self._send_json(200, _embeddings(self._model, body))
+        else:
+            with self._lock:
+                self._stream_completion(body, is_chat=self.path == "/v1/chat/completions")
+
+    def _save_or_restore(self, slot: int, action: str, filename: str) -> None:
+        """Saves a slot's KV cache to a file in the socket's folder, or restores it from one."""
+        file = Path(str(self.server.server_address)).with_name(filename)
+        if action == "save":
+            self._send_json(200, {"n_saved": self._model.save(slot, file)})
+        else:
+            self._send_json(200, {"n_restored": self._model.restore(slot, file)})
+
+    def _stream_completion(self, body: Body, is_chat: bool) -> None:
+        """Streams all of a request's choices. They are generated one after another, so that they take one slot."""
+        # The models tell a chat from a text completion by its fields, so the other route's field must go.
+        body.pop("prompt" if is_chat else "messages", None)
+        id_prefix = "chatcmpl" if is_chat else "cmpl"
+        self._chunk_fields = {
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "object": "chat.completion.chunk" if is_chat else "text_completion",
             "created": int(time.time()),
             "model": body["model"],
         }
-        read = cached = written = 0
-        last: list[Body] = []
-        for index, own in enumerate(_choices(body)):
-            self._send(*last)
-            job = Job(own, self._hung_up)
-            generation = self._model.generate(job)
-            reply = self._write(job, generation, index)
-            nothing: Body = {"delta": {}} if chat else {"text": ""}
-            last = [self._chunk(index, nothing, reply.finish_reason)]
-            written += reply.tokens
-            if index % body.get("n", 1) == 0:
-                read, cached = read + generation.prompt_tokens, cached + generation.cached_tokens
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        usage_chunk = {
-            **self._envelope,
-            "choices": [],
-            "usage": {**usage, "prompt_tokens_details": {"cached_tokens": cached}},
-        }
-        self._send(*last, usage_chunk, "[DONE]")  # in one write, so that no death comes between them
+        no_output: Body = {"delta": {}} if is_chat else {"text": ""}
+        prompt_tokens = 0
+        cached_tokens = 0
+        completion_tokens = 0
 
-    def _write(self, job: Job, generation: Generation, index: int) -> Reply:
+        # The chunk with a choice's finish reason is held until the next choice begins. That of the last choice is sent
+        # in one write with the usage, so that a worker can't die between the two.
+        held: list[Body] = []
+        for index, choice_body in enumerate(_choice_bodies(body)):
+            self._send_events(*held)
+            request = ChoiceRequest(choice_body, self._has_hung_up)
+            generation = self._model.generate(request)
+            reply = self._stream_choice(request, generation, index)
+            held = [self._chunk(index, no_output, reply.finish_reason)]
+
+            completion_tokens += reply.tokens
+            if index % body.get("n", 1) == 0:  # a prompt is counted once, with its first choice
+                prompt_tokens += generation.prompt_tokens
+                cached_tokens += generation.cached_tokens
+
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+        self._send_events(*held, {**self._chunk_fields, "choices": [], "usage": usage}, "[DONE]")
+
+    def _stream_choice(self, request: ChoiceRequest, generation: Generation, index: int) -> Reply:
+        """Streams one choice, all but its finish reason."""
         if not self._streaming:
             self.send_response(200)
             self.send_header("Content-Type", "text/event-stream")
             self.end_headers()
             self._streaming = True
-        if "messages" in job.body:
-            self._send(self._chunk(index, {"delta": {"role": "assistant", "content": ""}}))
-        reply = Reply(self._model, job, generation.opening)
+        if request.is_chat:
+            self._send_events(self._chunk(index, {"delta": {"role": "assistant", "content": ""}}))
+
+        reply = Reply(self._model, request, generation.start)
         for step in generation.steps:
-            if choice := step and reply.feed(step):
-                cached = generation.cached_tokens
-                counts = {"cache_n": cached, "prompt_n": generation.prompt_tokens - cached, "predicted_n": reply.tokens}
-                self._send({**self._chunk(index, choice), "timings": counts})
+            output = reply.feed(step) if step else None
+            if output:
+                # With the counts in every chunk, Hostler knows the usage even of a reply that it cuts short.
+                chunk = self._chunk(index, output)
+                chunk["timings"] = {
+                    "cache_n": generation.cached_tokens,
+                    "prompt_n": generation.prompt_tokens - generation.cached_tokens,
+                    "predicted_n": reply.tokens,
+                }
+                self._send_events(chunk)
             else:
+                # This shows Hostler that the worker is making progress. The write also fails if Hostler has hung up.
                 self.wfile.write(b": keepalive\n\n")
             if reply.finish_reason:
                 generation.steps.close()
                 return reply
-        raise ConnectionAbortedError
+        raise ConnectionAbortedError  # the steps end without a finish reason only when the request was cancelled
 
     def _chunk(self, index: int, output: Body, finish_reason: str | None = None) -> Body:
-        return {**self._envelope, "choices": [{"index": index, **output, "finish_reason": finish_reason}]}
+        return {**self._chunk_fields, "choices": [{"index": index, **output, "finish_reason": finish_reason}]}
 
-    def _hung_up(self) -> bool:
+    def _has_hung_up(self) -> bool:
+        """Whether Hostler has closed the connection. It doesn't wait."""
         try:
-            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
+            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)  # b"" is the end of the stream
+        except BlockingIOError:
+            return False  # the connection is open, with nothing to read
+        except OSError:
+            return True
 
-    def _send(self, *events: Body | str) -> None:
-        lines = (f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n" for event in events)
-        self.wfile.write("".join(lines).encode())
+    def _send_error(self, error: RequestError) -> None:
+        """Sends an error as the response, or as the last event of a stream that has begun."""
+        details = {"message": str(error), "type": error.code, "code": error.code}
+        if self._streaming:
+            # It is too late for an HTTP status, so the status goes in `code`, where llama-server puts it.
+            self._send_events({"error": {**details, "code": error.status}})
+        else:
+            self._send_json(error.status, {"error": details})
 
-    def _answer(self, status: int, value: object) -> None:
+    def _send_events(self, *events: Body | str) -> None:
+        """Sends server-sent events, all in one write."""
+        text = ""
+        for event in events:
+            data = event if isinstance(event, str) else json.dumps(event)
+            text += f"data: {data}\n\n"
+        self.wfile.write(text.encode())
+
+    def _send_json(self, status: int, value: object) -> None:
         body = json.dumps(value).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -144,26 +213,38 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
-def _choices(body: Body) -> Iterator[Body]:
-    """A request for each choice of each prompt. They are written in turn, so that they take one slot."""
+def _choice_bodies(body: Body) -> Iterator[Body]:
+    """A request body for each of the `n` choices of each prompt. A chat counts as one prompt."""
     prompts = body.get("prompt", "")
-    for prompt in prompts if isinstance(prompts, list) else [prompts]:
+    if not isinstance(prompts, list):
+        prompts = [prompts]
+    for prompt in prompts:
         if not isinstance(prompt, str):
-            raise Refusal("This engine takes `prompt` as text, not as token ids.", "unsupported", 501)
+            raise unsupported("This engine takes `prompt` as text, not as token ids.")
         for number in range(body.get("n", 1)):
-            yield {**body, "prompt": prompt, **({"seed": body["seed"] + number} if "seed" in body else {})}
+            choice_body = {**body, "prompt": prompt}
+            if "seed" in body:
+                choice_body["seed"] = body["seed"] + number  # with one seed, all the choices would be the same
+            yield choice_body
 
 
 def _embeddings(model: Model, body: Body) -> Body:
-    def packed(vector: list[float]) -> str:
-        return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
-
-    vectors, tokens = model.embeddings(body["input"] if isinstance(body["input"], list) else [body["input"]])
-    encode = packed if body.get("encoding_format") == "base64" else list
-    data = [{"object": "embedding", "index": i, "embedding": encode(vector)} for i, vector in enumerate(vectors)]
+    """The response to a request for embeddings."""
+    texts = body["input"] if isinstance(body["input"], list) else [body["input"]]
+    vectors, tokens = model.embeddings(texts)
+    wants_base64 = body.get("encoding_format") == "base64"
+    data = []
+    for index, vector in enumerate(vectors):
+        embedding = _as_base64(vector) if wants_base64 else list(vector)
+        data.append({"object": "embedding", "index": index, "embedding": embedding})
     return {
         "object": "list",
         "model": body["model"],
         "data": data,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
+
+
+def _as_base64(vector: list[float]) -> str:
+    """A vector as OpenAI encodes it: little-endian 32-bit floats, in base64."""
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
