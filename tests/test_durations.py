@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from hostler.dialects.ollama.requests import _seconds as keep_alive_seconds
+from hostler.dialects.ollama.requests import keep_alive_seconds
 from hostler.durations import parse_duration
 from hostler.errors import HostlerError
 

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""The dialect of Anthropic's Messages API."""
 
 from ..dialect import Dialect, Route, View
 from .listing import all_models, one_model

@@ -1,4 +1,4 @@
-"""A Messages request as an OpenAI chat."""
+"""Reads the body of an Anthropic Messages request, and translates it to an OpenAI chat."""
 
 import json
 import re
@@ -16,16 +16,19 @@ from ...relay import Count
 from ..body import read_as
 from ..conversation import Conversation, Image, Part, function_tool, named_choice, schema_format, withdrawal
 from ..dialect import Parsed
-from ..translation import writer_for
-from .replies import CountWriter, Message
+from ..writers import writer_for
+from .replies import CountWriter, MessageTranslation
 
-# It differs between requests, and would defeat the cache.
-_ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header.*\n*")
-_CLIENT_RUN = ("bash", "text_editor", "computer", "memory", "browser", "wait")  # only Anthropic's models know these
-_EFFORTS = {"xhigh": "high", "max": "high"}
+# Claude Code begins its system prompt with this line. It differs between requests, and would defeat the prompt cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")
+# The types of the tools that a client runs, but whose schemas only Anthropic's models know. A date follows each.
+_BUILT_IN_CLIENT_TOOLS = ("bash", "text_editor", "computer", "memory", "browser", "wait")
+_EFFORTS = {"xhigh": "high", "max": "high"}  # The efforts that are lowered to one that local models know.
 
 
 class _Block(Struct):
+    """A content block of any type. It has the members of all the types that Hostler reads."""
+
     type: str
     text: str = ""
     thinking: str = ""
@@ -44,6 +47,8 @@ class _Block(Struct):
 
 
 class _Source(Struct):
+    """The `source` of an image or a document."""
+
     type: str
     media_type: str = ""
     data: str = ""
@@ -55,7 +60,8 @@ class _Message(Struct):
     content: str | list[_Block] | None = None
 
     def __post_init__(self) -> None:
-        if self.content is None and self.role != "system":  # that may hold only settings
+        # A system message may hold nothing but settings.
+        if self.content is None and self.role != "system":
             raise ValueError("A message needs its `content`")
 
 
@@ -68,12 +74,22 @@ class _Tool(Struct):
     strict: bool | None = None
     input_examples: list[Any] | None = None
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether the client defines it with a schema. Any other tool is one of Anthropic's own."""
+        return self.type in (None, "custom")
+
     def as_function(self) -> Json:
-        examples = f"\nExamples: {json.dumps(self.input_examples, ensure_ascii=False)}" if self.input_examples else ""
-        return function_tool(self.name, f"{self.description or ''}{examples}", self.input_schema, self.strict)
+        """Returns it as an entry of a chat's `tools`, which has no place for examples but the description."""
+        description = self.description or ""
+        if self.input_examples:
+            description += f"\nExamples: {json.dumps(self.input_examples, ensure_ascii=False)}"
+        return function_tool(self.name, description, self.input_schema, self.strict)
 
 
 class _ToolChange(Struct):
+    """The `tool` of a block that adds or removes a tool in mid-conversation."""
+
     name: str = ""
     definition: _Tool | None = None
 
@@ -85,16 +101,20 @@ class _ToolChoice(Struct):
 
 
 class _Typed(Struct):
+    """A setting that has a `type`: `thinking`, or an output format, which also has a `schema`."""
+
     type: str = ""
     schema: Json | None = None
 
 
-class _Output(Struct):
+class _OutputConfig(Struct):
     effort: str | None = None
     format: _Typed | None = None
 
 
-class _Request(Struct):
+class _Body(Struct):
+    """The body of /v1/messages and of count_tokens."""
+
     model: str
     messages: Annotated[list[_Message], Meta(min_length=1)]
     system: str | list[_Block] = ""
@@ -107,77 +127,120 @@ class _Request(Struct):
     tools: tuple[_Tool, ...] = ()
     tool_choice: _ToolChoice | None = None
     thinking: _Typed | None = None
-    output_config: _Output | None = None
+    output_config: _OutputConfig | None = None
     output_format: _Typed | None = None
 
     @property
     def thinks(self) -> bool:
-        """In this API, thinking is asked for."""
+        """Whether the model is to think. In this API it does so only when asked."""
         return self.thinking is not None and self.thinking.type != "disabled"
 
-
-def read_messages(body: bytes) -> Parsed:
-    request = read_as(body, _Request)
-    conversation = _History(request).conversation
-    chat = conversation.as_request(_fields(request))
-    needs = chat.needs | {Ability.CONTINUE} if conversation.is_prefilled else chat.needs
-    chat = replace(chat, needs=needs, stream=request.stream, names_stop=bool(chat.stop))
-    return chat, writer_for(partial(Message, request.model, request.thinks), request.stream, request.max_tokens == 0)
+    @property
+    def only_warms_cache(self) -> bool:
+        """Whether the client wants the prompt cached, and no output."""
+        return self.max_tokens == 0
 
 
-def read_count(body: bytes) -> Parsed:
-    request = read_as(body, _Request)
-    chat = _History(request).conversation.as_request(_fields(request))
-    return Count(chat), CountWriter
+def read_messages(data: bytes) -> Parsed:
+    body = read_as(data, _Body)
+    conversation = _conversation(body)
+    request = conversation.as_request(_chat_fields(body))
+    needs = request.needs
+    if conversation.is_prefilled:
+        needs |= {Ability.CONTINUE}
+    request = replace(request, needs=needs, stream=body.stream, names_stop=bool(request.stop))
+    new_translation = partial(MessageTranslation, body.model, shows_thinking=body.thinks)
+    return request, writer_for(new_translation, body.stream, drops_output=body.only_warms_cache)
 
 
-def _fields(request: _Request) -> Json:
-    fields = {name: getattr(request, name) for name in ("model", "max_tokens", "temperature", "top_p", "top_k")}
-    if request.max_tokens == 0:  # only to warm the cache
-        fields["max_tokens"] = 1
-    fields["stop"] = list(filter(None, request.stop_sequences)) or None
-    output = request.output_config or _Output()
-    if wanted := output.format or request.output_format:
-        fields["response_format"] = schema_format(wanted.schema)
-    fields["chat_template_kwargs"] = {"enable_thinking": request.thinks}
-    if request.thinks and output.effort:
+def read_count(data: bytes) -> Parsed:
+    body = read_as(data, _Body)
+    request = _conversation(body).as_request(_chat_fields(body))
+    return Count(request), CountWriter
+
+
+def _chat_fields(body: _Body) -> Json:
+    """Returns the body's settings under OpenAI's names. None stands for one that is not set."""
+    fields: Json = {
+        "model": body.model,
+        # A worker must be asked for at least one token, which the writer then drops.
+        "max_tokens": 1 if body.only_warms_cache else body.max_tokens,
+        "temperature": body.temperature,
+        "top_p": body.top_p,
+        "top_k": body.top_k,
+        "stop": [text for text in body.stop_sequences if text] or None,
+    }
+    output = body.output_config or _OutputConfig()
+    output_format = output.format or body.output_format
+    if output_format:
+        fields["response_format"] = schema_format(output_format.schema)
+    fields["chat_template_kwargs"] = {"enable_thinking": body.thinks}
+    if body.thinks and output.effort:
         fields["reasoning_effort"] = _EFFORTS.get(output.effort, output.effort)
-    if choice := request.tool_choice:
-        fields["tool_choice"] = {"any": "required", "tool": named_choice(choice.name)}.get(choice.type, choice.type)
-        fields["parallel_tool_calls"] = False if choice.disable_parallel_tool_use else None
+    if body.tool_choice:
+        fields["tool_choice"] = _chat_tool_choice(body.tool_choice)
+        if body.tool_choice.disable_parallel_tool_use:
+            fields["parallel_tool_calls"] = False
     return fields
 
 
-class _History:
-    def __init__(self, request: _Request) -> None:
-        self.conversation = conversation = Conversation()
-        if unknown := next((tool.type for tool in request.tools if (tool.type or "").startswith(_CLIENT_RUN)), None):
-            fix = "Give it an `input_schema` in the place of its `type`."
-            raise bad_request(f"No local model knows the tool {unknown[:50]}. {fix}", "tools")
-        # Other typed tools run on Anthropic's servers. If one of them is the search, nothing can be deferred.
-        own = [tool for tool in request.tools if tool.type in (None, "custom")]
-        defers = not any((tool.type or "").startswith("tool_search") for tool in request.tools)
-        chosen = request.tool_choice and request.tool_choice.name
-        if chosen and any(tool.name == chosen for tool in request.tools if tool not in own):
-            raise bad_request(f"Only Anthropic's servers can run the tool {chosen[:50]}.", "tool_choice")
-        self._tools = {tool.name: tool.as_function() for tool in own}
-        conversation.tools = [
-            self._tools[tool.name] for tool in own if not (tool.defer_loading and defers) or tool.name == chosen
-        ]
-        for message in (_Message("system", request.system), *request.messages):
-            for block in _blocks(message.content or ""):
-                self._add(message.role, block)
+def _chat_tool_choice(tool_choice: _ToolChoice) -> str | Json:
+    if tool_choice.type == "tool":
+        return named_choice(tool_choice.name)
+    if tool_choice.type == "any":
+        return "required"
+    return tool_choice.type
 
-    def _add(self, role: str, block: _Block) -> None:
-        conversation = self.conversation
+
+def _conversation(body: _Body) -> Conversation:
+    """Translates the body's tools, system prompt and messages."""
+    forced_name = body.tool_choice.name if body.tool_choice else None
+    _check_tools(body.tools, forced_name)
+    # The other tools run on Anthropic's servers, and are left out.
+    custom_tools = [tool for tool in body.tools if tool.is_custom]
+    functions = {tool.name: tool.as_function() for tool in custom_tools}
+    # If it is Anthropic's search that would find the deferred tools, nothing here could, so none is deferred.
+    has_hosted_search = any(tool.type and tool.type.startswith("tool_search") for tool in body.tools)
+
+    conversation = Conversation()
+    for tool in custom_tools:
+        is_deferred = tool.defer_loading and not has_hosted_search and tool.name != forced_name
+        if not is_deferred:
+            conversation.tools.append(functions[tool.name])
+    reader = _BlockReader(conversation, functions)
+    for message in (_Message("system", body.system), *body.messages):
+        for block in _blocks(message.content or ""):
+            reader.add(message.role, block)
+    return conversation
+
+
+def _check_tools(tools: tuple[_Tool, ...], forced_name: str | None) -> None:
+    """Refuses a request that relies on one of Anthropic's own tools."""
+    for tool in tools:
+        if tool.type and tool.type.startswith(_BUILT_IN_CLIENT_TOOLS):
+            fix = "Give it an `input_schema` in the place of its `type`."
+            raise bad_request(f"No local model knows the tool {tool.type[:50]}. {fix}", "tools")
+    hosted_names = [tool.name for tool in tools if not tool.is_custom]
+    if forced_name and forced_name in hosted_names:
+        raise bad_request(f"Only Anthropic's servers can run the tool {forced_name[:50]}.", "tool_choice")
+
+
+class _BlockReader:
+    """Adds content blocks to a conversation."""
+
+    def __init__(self, conversation: Conversation, functions: dict[str, Json]) -> None:
+        self._conversation = conversation
+        self._functions = functions  # The request's tools by name, including the deferred ones that a block may load.
+
+    def add(self, role: str, block: _Block) -> None:
+        conversation = self._conversation
         if role == "system":
-            conversation.system(
-                *(_ATTRIBUTION.sub("", each) if isinstance(each, str) else each for each in self._parts(block))
-            )
+            conversation.system(*map(_without_billing_header, self._parts(block)))
         elif block.type == "tool_result":
-            parts = [part for each in _blocks(block.content) for part in self._parts(each)]
-            failed = block.is_error or block.status == "failed"
-            conversation.result(block.tool_use_id, *(["The tool failed."] if failed else []), *parts)
+            parts = self._parts_of_content(block.content)
+            if block.is_error or block.status == "failed":
+                parts.insert(0, "The tool failed.")
+            conversation.result(block.tool_use_id, *parts)
         elif role == "user":
             conversation.user(*self._parts(block))
         elif block.type == "tool_use":
@@ -188,23 +251,47 @@ class _History:
             conversation.assistant(block.text, reasoning=block.thinking)
 
     def _parts(self, block: _Block) -> list[Part]:
-        source = block.source if isinstance(block.source, _Source) else _Source("")
+        """Returns the texts and images of a block, some of which may be empty. A block that names a tool loads it."""
+        source = block.source if isinstance(block.source, _Source) else _Source(type="")
         if block.type == "image":
             if source.type != "base64":
                 raise bad_request("Hostler fetches nothing for a request. Send images as `base64`.", "messages")
             return [Image(f"data:{source.media_type};base64,{source.data}")]
+
         if block.tool and block.type == "tool_removal":
             return [withdrawal(block.tool.name)]
-        if block.tool and (new := block.tool.definition):
-            return [self.conversation.load(new.as_function())] if new.input_schema else []
-        if (name := block.tool.name if block.tool else block.tool_name) in self._tools:
-            return [self.conversation.load(self._tools[name])]
+        if block.tool and block.tool.definition:
+            if not block.tool.definition.input_schema:
+                # It is one of Anthropic's own tools.
+                return []
+            return [self._conversation.load(block.tool.definition.as_function())]
+        tool_name = block.tool.name if block.tool else block.tool_name
+        if tool_name in self._functions:
+            return [self._conversation.load(self._functions[tool_name])]
+
         if block.type == "document" and source.type not in ("text", "content"):
             return ["[A document is left out here, because this model can read only text.]"]
-        inner = (part for each in _blocks(source.content or block.content) for part in self._parts(each))
-        origin = block.source if isinstance(block.source, str) else ""  # of a search result
-        return [block.title or "", origin, block.context or "", block.text or source.data or block.tool_name, *inner]
+        # Any other block gives whatever text it has. A search result's `source` is a string, such as its URL.
+        citation = block.source if isinstance(block.source, str) else ""
+        text = block.text or source.data or block.tool_name
+        nested_parts = self._parts_of_content(source.content or block.content)
+        return [block.title or "", citation, block.context or "", text, *nested_parts]
+
+    def _parts_of_content(self, content: str | list[_Block] | Json | None) -> list[Part]:
+        parts = []
+        for block in _blocks(content):
+            parts += self._parts(block)
+        return parts
+
+
+def _without_billing_header(part: Part) -> Part:
+    return _BILLING_HEADER.sub("", part) if isinstance(part, str) else part
 
 
 def _blocks(content: str | list[_Block] | Json | None) -> list[_Block]:
-    return [_Block("text", content)] if isinstance(content, str) else content if isinstance(content, list) else []
+    """Returns a `content` as blocks. A string is one text block, and an object gives none."""
+    if isinstance(content, str):
+        return [_Block(type="text", text=content)]
+    if isinstance(content, list):
+        return content
+    return []

@@ -1,4 +1,4 @@
-"""Ollama's API."""
+"""The dialect of Ollama's API."""
 
 from ..dialect import Dialect, Route, View
 from . import listing

@@ -1,6 +1,7 @@
-"""A reply as Ollama's lines of JSON. Durations are in nanoseconds."""
+"""Writes replies and errors in the shape of Ollama's API, whose durations are in nanoseconds."""
 
 import time
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Raw
@@ -12,49 +13,60 @@ from hostler_backends.protocol.usage import token_count
 
 from ...errors import HostlerError
 from ..dialect import Usage, Writer
-from ..translation import Cut, Ending, Translation, timestamp
+from ..translation import Cutoff, Ending, Translation, timestamp
 
 
 def error_body(error: HostlerError) -> bytes:
     return encode({"error": error.text})
 
 
-class Lines(Translation):
+class GenerationTranslation(Translation):
+    """A reply of /api/chat or /api/generate. Each event is one line of JSON, and a whole reply has the same shape."""
+
     content_type = b"application/x-ndjson"
 
-    def __init__(self, model: str, chat: bool) -> None:
+    def __init__(self, model: str, is_chat: bool) -> None:
         super().__init__()
-        self._model, self._chat = model, chat
+        self._model = model
+        self._is_chat = is_chat
+        # These collect the pieces for the whole reply.
         self._content: list[str] = []
         self._thinking: list[str] = []
         self._logprobs: list[Json] = []
 
-    def text(self, text: str, thinking: bool, logprobs: list[Json]) -> None:
-        (self._thinking if thinking else self._content).append(text)
+    def text(self, text: str, is_reasoning: bool, logprobs: list[Json]) -> None:
         self._logprobs += logprobs
-        self.events.append(self._line(*(("", text) if thinking else (text, "")), [], logprobs))
+        if is_reasoning:
+            self._thinking.append(text)
+            self.events.append(self._line(thinking=text, logprobs=logprobs))
+        else:
+            self._content.append(text)
+            self.events.append(self._line(content=text, logprobs=logprobs))
 
     def end(self, ending: Ending) -> Json:
-        times = ending.times
         calls = [
             {"id": call.id, "function": {"index": index, "name": call.name, "arguments": call.arguments}}
             for index, call in enumerate(ending.calls)
         ]
-        done = {
+        durations = ending.durations
+        summary = {
             "done": True,
-            "done_reason": "content_filter" if ending.cut is Cut.FILTER else "length" if ending.cut else "stop",
-            "total_duration": times.waiting + times.reading + times.writing,
-            "load_duration": times.waiting,
+            "done_reason": _done_reason(ending.cutoff),
+            "total_duration": durations.waiting + durations.prefill + durations.decode,
+            "load_duration": durations.waiting,
             "prompt_eval_count": ending.prompt_tokens,
-            "prompt_eval_duration": max(times.reading, 1),  # clients divide by these
+            # Clients divide by the two eval durations, so neither may be 0.
+            "prompt_eval_duration": max(durations.prefill, 1),
             "eval_count": ending.output_tokens,
-            "eval_duration": max(times.writing, 1),
+            "eval_duration": max(durations.decode, 1),
         }
-        self.events += [*([self._line("", "", calls, [])] if calls else []), self._line("", "", [], []) | done]
-        return self._line("".join(self._content), "".join(self._thinking), calls, self._logprobs) | done
+        if calls:
+            self.events.append(self._line(calls=calls))
+        self.events.append(self._line() | summary)
+        return self._line("".join(self._content), "".join(self._thinking), calls, self._logprobs) | summary
 
     def heartbeat(self) -> None:
-        self.events.append(self._line("", "", [], []))
+        self.events.append(self._line())
 
     def fail(self, error: HostlerError) -> None:
         self.events.append({"error": error.text})
@@ -62,19 +74,39 @@ class Lines(Translation):
     def frame(self, event: Json) -> bytes:
         return encode(event) + b"\n"
 
-    def _line(self, content: str, thinking: str, calls: list[Json], logprobs: list[Json]) -> Json:
-        more = {name: value for name, value in (("thinking", thinking), ("tool_calls", calls)) if value}
-        message = {"role": "assistant", "content": content, **more}
-        said = {"message": message} if self._chat else {"response": content, **more}
-        head = {"model": self._model, "created_at": timestamp(time.time())}
-        return {**head, **said, **({"logprobs": logprobs} if logprobs else {}), "done": False}
+    def _line(
+        self, content: str = "", thinking: str = "", calls: Sequence[Json] = (), logprobs: Sequence[Json] = ()
+    ) -> Json:
+        """Returns a line that is not the last. A chat has its output under `message`, and /api/generate at the top."""
+        extras: Json = {}
+        if thinking:
+            extras["thinking"] = thinking
+        if calls:
+            extras["tool_calls"] = calls
+        line: Json = {"model": self._model, "created_at": timestamp(time.time())}
+        if self._is_chat:
+            line["message"] = {"role": "assistant", "content": content, **extras}
+        else:
+            line |= {"response": content, **extras}
+        if logprobs:
+            line["logprobs"] = logprobs
+        line["done"] = False
+        return line
+
+
+def _done_reason(cutoff: Cutoff | None) -> str:
+    if cutoff is None:
+        return "stop"
+    if cutoff is Cutoff.FILTER:
+        return "content_filter"
+    return "length"
 
 
 class LoadWriter(Writer):
-    """One line is both a stream and a whole reply."""
+    """Writes the reply to a request that only loads or unloads a model. Its one line also serves as a stream."""
 
-    def __init__(self, model: str, nothing: Json, reason: str) -> None:
-        self._line = {"model": model, **nothing, "done": True, "done_reason": reason}
+    def __init__(self, model: str, empty_output: Json, done_reason: str) -> None:
+        self._line = {"model": model, **empty_output, "done": True, "done_reason": done_reason}
 
     def feed(self, chunks: list[Chunk]) -> bytes:
         return b""
@@ -84,27 +116,39 @@ class LoadWriter(Writer):
 
 
 class _Embedding(msgspec.Struct):
+    """One entry of an OpenAI embeddings reply. Its vector is passed on undecoded."""
+
     embedding: Raw
     index: int = 0
 
 
 class EmbedWriter(Writer):
+    """Writes the reply of /api/embed or, with `single`, that of the older /api/embeddings, which is one vector."""
+
     def __init__(self, model: str, single: bool) -> None:
-        self._model, self._single = model, single
-        self._arrived = self._began = time.monotonic_ns()
+        self._model = model
+        self._single = single
+        self._arrived_at = time.monotonic_ns()
+        self._began_at = self._arrived_at
         self._vectors: list[Raw] = []
 
     def begin(self, context: int | None) -> None:
-        self._began = time.monotonic_ns()
+        self._began_at = time.monotonic_ns()
 
     def feed(self, chunks: list[Chunk]) -> bytes:
-        data = msgspec.json.decode(chunks[0].members.get("data", b""), type=list[_Embedding])
-        self._vectors = [each.embedding for each in sorted(data, key=lambda each: each.index)]
+        entries = msgspec.json.decode(chunks[0].members.get("data", b""), type=list[_Embedding])
+        entries.sort(key=lambda entry: entry.index)
+        self._vectors = [entry.embedding for entry in entries]
         return b""
 
     def finish(self, usage: Usage) -> bytes:
         if self._single:
             return encode({"embedding": self._vectors[0] if self._vectors else []})
-        times = {"total_duration": time.monotonic_ns() - self._arrived, "load_duration": self._began - self._arrived}
-        read = token_count(usage, "prompt_tokens")
-        return encode({"model": self._model, "embeddings": self._vectors, **times, "prompt_eval_count": read})
+        reply = {
+            "model": self._model,
+            "embeddings": self._vectors,
+            "total_duration": time.monotonic_ns() - self._arrived_at,
+            "load_duration": self._began_at - self._arrived_at,
+            "prompt_eval_count": token_count(usage, "prompt_tokens"),
+        }
+        return encode(reply)

@@ -1,4 +1,7 @@
-"""Ollama's requests in OpenAI's terms."""
+"""Reads the bodies of Ollama's routes, and translates them to OpenAI's terms.
+
+As in Ollama, a request without any input only loads its model, or unloads it if `keep_alive` is 0.
+"""
 
 import math
 from functools import partial
@@ -14,19 +17,38 @@ from ...durations import parse_duration
 from ...errors import bad_request
 from ...relay import Load
 from ..body import read_as
-from ..conversation import Conversation, Image, Part, function_tool, schema_format
+from ..conversation import Conversation, Image, Part, function_tool, schema_format, without_unset
 from ..dialect import Parsed
 from ..openai.requests import read_completion, read_embeddings
-from ..translation import writer_for
-from .replies import EmbedWriter, Lines, LoadWriter
+from ..writers import writer_for
+from .replies import EmbedWriter, GenerationTranslation, LoadWriter
 
-# The others are about loading, such as `num_ctx`. That is the config's business, and must never force a reload.
-_OPTIONS = "temperature top_p top_k min_p typical_p seed stop repeat_penalty repeat_last_n presence_penalty"
-_OPTIONS += " frequency_penalty mirostat mirostat_tau mirostat_eta"
-_IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by how their base64 begins
+# The options that are passed on under the same name. Most others, such as `num_ctx`, are about loading. They are
+# ignored, because the config decides that, and a request must never force a reload.
+_SAMPLING_OPTIONS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "seed",
+    "stop",
+    "repeat_penalty",
+    "repeat_last_n",
+    "presence_penalty",
+    "frequency_penalty",
+    "mirostat",
+    "mirostat_tau",
+    "mirostat_eta",
+)
+_IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # By the first four characters of an image's base64.
+_MAX_DURATION_LENGTH = 50
+_FOREVER_SECONDS = 1e9  # A `keep_alive` of this or more, which is over 30 years, counts as forever.
 
 
 class _Function(Struct):
+    """A function as a tool defines it, with `parameters`, or as a call names it, with `arguments`."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -34,6 +56,8 @@ class _Function(Struct):
 
 
 class _Tool(Struct):
+    """An entry of `tools`, or of a message's `tool_calls`."""
+
     function: _Function
     id: str | None = None
 
@@ -48,7 +72,9 @@ class _Message(Struct):
     tool_call_id: str | None = None
 
 
-class _Request(Struct):
+class _Body(Struct):
+    """The body of any of the routes. Each reads only its own fields."""
+
     model: str
     stream: bool = True
     options: Json = {}
@@ -57,8 +83,10 @@ class _Request(Struct):
     keep_alive: float | str | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    # For /api/chat.
     messages: tuple[_Message, ...] = ()
     tools: tuple[_Tool, ...] = ()
+    # For /api/generate. The older /api/embeddings also reads `prompt`.
     prompt: str = ""
     system: str = ""
     suffix: str = ""
@@ -66,119 +94,169 @@ class _Request(Struct):
     raw: bool = False
     template: str = ""
     context: tuple[int, ...] = ()
+    # For /api/embed.
     input: str | list[str] = ""
     dimensions: int | None = None
 
 
-def read_chat(body: bytes) -> Parsed:
-    request, conversation = read_as(body, _Request), Conversation()
-    if not request.messages:
-        return _load(request, {"message": {"role": "assistant", "content": ""}})
-    conversation.tools = [
-        function_tool(f.name, f.description, f.parameters) for f in (t.function for t in request.tools)
-    ]
-    unanswered: dict[str, str] = {}  # calls' ids, and their tools. Results name only the tool, if even that
-    for place, message in enumerate(request.messages):
+def read_chat(data: bytes) -> Parsed:
+    body = read_as(data, _Body)
+    if not body.messages:
+        return _load(body, empty_output={"message": {"role": "assistant", "content": ""}})
+    conversation = Conversation()
+    for tool in body.tools:
+        function = tool.function
+        conversation.tools.append(function_tool(function.name, function.description, function.parameters))
+    _add_messages(conversation, body.messages)
+    return _generation(body, conversation.as_request(_openai_fields(body)), is_chat=True)
+
+
+def read_generate(data: bytes) -> Parsed:
+    body = read_as(data, _Body)
+    if body.template or body.context:
+        raise bad_request("Hostler takes no `template` or `context`. Use `raw`, or /api/chat with the whole history.")
+    if not (body.prompt or body.images or body.suffix):
+        return _load(body, empty_output={"response": ""})
+    if body.raw or body.suffix:
+        return _generation(body, _text_completion(body), is_chat=False)
+    conversation = Conversation()
+    conversation.system(body.system)
+    conversation.user(*map(_image, body.images), body.prompt)
+    return _generation(body, conversation.as_request(_openai_fields(body)), is_chat=False)
+
+
+def read_embed(data: bytes) -> Parsed:
+    body = read_as(data, _Body)
+    if not body.input:
+        return _load(body, empty_output={"embeddings": []})
+    return _embeddings(body, body.input, single=False)
+
+
+def read_one_embedding(data: bytes) -> Parsed:
+    """Reads the body of the older /api/embeddings, which some clients still use."""
+    body = read_as(data, _Body)
+    if not body.prompt:
+        return _load(body, empty_output={"embedding": []})
+    return _embeddings(body, body.prompt, single=True)
+
+
+def _add_messages(conversation: Conversation, messages: tuple[_Message, ...]) -> None:
+    """Adds a chat's messages. Ollama's tool calls and results need no ids, so this makes up the missing ones."""
+    unanswered: dict[str, str] = {}  # The tool's name for each of the latest calls without a result, by call id.
+    for message_number, message in enumerate(messages):
         parts: list[Part] = [*map(_image, message.images or ()), message.content or ""]
-        role = message.role.lower()  # any but these three is taken for the system's
+        role = message.role.lower()
         if role == "assistant":
             conversation.assistant(message.content or "", reasoning=message.thinking or "")
             unanswered = {}
-            for number, call in enumerate(message.tool_calls or ()):
-                call_id = call.id or f"c{place:04}{number:04}"  # some templates want nine letters and digits
+            for call_number, call in enumerate(message.tool_calls or ()):
+                # Some chat templates require an id of exactly nine letters and digits.
+                call_id = call.id or f"c{message_number:04}{call_number:04}"
                 conversation.call(call_id, call.function.name, call.function.arguments or {})
                 unanswered[call_id] = call.function.name
         elif role == "tool":
-            call_id = message.tool_call_id or min(
-                unanswered, key=lambda each: unanswered[each] != message.tool_name, default=""
-            )
+            call_id = message.tool_call_id or _answered_call(unanswered, message.tool_name)
             unanswered.pop(call_id, None)
             conversation.result(call_id, *parts)
+        elif role == "user":
+            conversation.user(*parts)
         else:
-            (conversation.user if role == "user" else conversation.system)(*parts)
-    return _generation(request, conversation.as_request(_fields(request)), chat=True)
+            conversation.system(*parts)
 
 
-def read_generate(body: bytes) -> Parsed:
-    request, conversation = read_as(body, _Request), Conversation()
-    if request.template or request.context:
-        raise bad_request("Hostler takes no `template` or `context`. Use `raw`, or /api/chat with the whole history.")
-    if not (request.prompt or request.images or request.suffix):
-        return _load(request, {"response": ""})
-    if request.raw or request.suffix:
-        if request.images:
-            raise bad_request("Hostler takes no `images` beside `raw` or `suffix`. Use /api/chat.", "images")
-        fields = {**_fields(request), "prompt": request.prompt, "suffix": request.suffix or None}
-        if request.logprobs:
-            fields["logprobs"] = fields.pop("top_logprobs") or 0
-        given = {name: value for name, value in fields.items() if value is not None}
-        return _generation(request, read_completion(msgspec.json.encode(given))[0], chat=False)
-    conversation.system(request.system)
-    conversation.user(*map(_image, request.images), request.prompt)
-    return _generation(request, conversation.as_request(_fields(request)), chat=False)
+def _answered_call(unanswered: dict[str, str], tool_name: str | None) -> str:
+    """Returns the id for a result that has none: that of the first call of its tool, or else of the first call."""
+    for call_id, name in unanswered.items():
+        if name == tool_name:
+            return call_id
+    return next(iter(unanswered), "")
 
 
-def read_embed(body: bytes) -> Parsed:
-    request = read_as(body, _Request)
-    return _embedding(request, request.input, single=False) if request.input else _load(request, {"embeddings": []})
+def _text_completion(body: _Body) -> Request:
+    """Translates a prompt that is to bypass the chat template."""
+    if body.images:
+        raise bad_request("Hostler takes no `images` beside `raw` or `suffix`. Use /api/chat.", "images")
+    fields = {**_openai_fields(body), "prompt": body.prompt, "suffix": body.suffix or None}
+    if body.logprobs:
+        # In a text completion, `logprobs` is itself the number of alternatives.
+        fields["logprobs"] = fields.pop("top_logprobs") or 0
+    request, _ = read_completion(msgspec.json.encode(without_unset(fields)))
+    return request
 
 
-def read_one_embedding(body: bytes) -> Parsed:
-    """The older route, which some clients still use."""
-    request = read_as(body, _Request)
-    return _embedding(request, request.prompt, single=True) if request.prompt else _load(request, {"embedding": []})
+def _embeddings(body: _Body, texts: str | list[str], single: bool) -> Parsed:
+    fields = {"model": body.model, "input": texts, "dimensions": body.dimensions}
+    request, _ = read_embeddings(msgspec.json.encode(fields))
+    request = replace(request, keep_alive=keep_alive_seconds(body.keep_alive))
+    return request, partial(EmbedWriter, body.model, single)
 
 
-def _embedding(request: _Request, texts: str | list[str], single: bool) -> Parsed:
-    fields = {"model": request.model, "input": texts, "dimensions": request.dimensions}
-    embedding, _ = read_embeddings(msgspec.json.encode(fields))
-    return replace(embedding, keep_alive=_seconds(request.keep_alive)), partial(EmbedWriter, request.model, single)
+def _load(body: _Body, empty_output: Json) -> Parsed:
+    """Returns a call that only loads or unloads the model. Its reply has `empty_output` in the place of output."""
+    keep_alive = keep_alive_seconds(body.keep_alive)
+    done_reason = "unload" if keep_alive == 0 else "load"
+    return Load(body.model, keep_alive), partial(LoadWriter, body.model, empty_output, done_reason)
 
 
-def _load(request: _Request, nothing: Json) -> Parsed:
-    call = Load(request.model, _seconds(request.keep_alive))
-    return call, partial(LoadWriter, request.model, nothing, "unload" if call.keep_alive == 0 else "load")
+def _generation(body: _Body, request: Request, is_chat: bool) -> Parsed:
+    """Completes a translated request, and pairs it with the writer for /api/chat or /api/generate."""
+    request = replace(request, stream=body.stream, keep_alive=keep_alive_seconds(body.keep_alive))
+    return request, writer_for(partial(GenerationTranslation, body.model, is_chat), body.stream)
 
 
-def _generation(request: _Request, translated: Request, chat: bool) -> Parsed:
-    translated = replace(translated, stream=request.stream, keep_alive=_seconds(request.keep_alive))
-    return translated, writer_for(partial(Lines, request.model, chat), request.stream)
-
-
-def _fields(request: _Request) -> Json:
-    whole = {
-        name: int(value) for name, value in request.options.items() if isinstance(value, float) and value.is_integer()
-    }
-    options = request.options | whole
-    fields = {"model": request.model, **{name: options.get(name) for name in _OPTIONS.split()}}
-    limit = options.get("num_predict")
+def _openai_fields(body: _Body) -> Json:
+    """Returns the body's settings under OpenAI's names. None stands for one that is not set."""
+    fields: Json = {"model": body.model}
+    for name in _SAMPLING_OPTIONS:
+        fields[name] = _option(body, name)
+    limit = _option(body, "num_predict")
     if not isinstance(limit, int | None):
         raise bad_request("`num_predict` must be a whole number, or -1 for no limit.", "options")
-    fields["max_tokens"] = limit if limit and limit > 0 else None
-    if request.format:
-        fields["response_format"] = (
-            schema_format(request.format) if request.format != "json" else {"type": "json_object"}
-        )
-    if request.think is True:
+    if limit and limit > 0:
+        fields["max_tokens"] = limit
+    if body.format == "json":
+        fields["response_format"] = {"type": "json_object"}
+    elif body.format:
+        fields["response_format"] = schema_format(body.format)
+    if body.think is True:
         fields["chat_template_kwargs"] = {"enable_thinking": True}
-    elif request.think is not None:
-        fields["reasoning_effort"] = request.think or "none"
-    return fields | ({"logprobs": True, "top_logprobs": request.top_logprobs} if request.logprobs else {})
+    elif body.think is not None:
+        # It is either the name of an effort, or false.
+        fields["reasoning_effort"] = body.think or "none"
+    if body.logprobs:
+        fields["logprobs"] = True
+        fields["top_logprobs"] = body.top_logprobs
+    return fields
 
 
-def _image(data: str) -> Image:
-    return Image(data if data.startswith("data:") else f"data:image/{_IMAGE_TYPES.get(data[:4], 'png')};base64,{data}")
+def _option(body: _Body, name: str) -> object:
+    """Returns one of the `options`, or None. A number such as 40.0 becomes an integer, which some fields require."""
+    value = body.options.get(name)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
 
 
-def _seconds(keep_alive: float | str | None) -> float | None:
+def _image(encoded: str) -> Image:
+    """Returns an image that was sent as bare base64, or as a `data:` URL."""
+    if encoded.startswith("data:"):
+        return Image(encoded)
+    image_type = _IMAGE_TYPES.get(encoded[:4], "png")
+    return Image(f"data:image/{image_type};base64,{encoded}")
+
+
+def keep_alive_seconds(keep_alive: float | str | None) -> float | None:
     """Returns `keep_alive` in seconds. It is a number or a duration, and a negative one means forever."""
-    if isinstance(keep_alive, str):
-        text = keep_alive.removeprefix("-")
-        unit = "" if text[-1:].isalpha() else "s"  # The last number may leave out its unit, as in `1m30`.
-        seconds = parse_duration(text + unit) if len(text) <= 50 else None
-        if seconds is None:
-            raise bad_request("`keep_alive` must be a number of seconds, or a duration such as 10m.", "keep_alive")
-        keep_alive = -seconds if keep_alive.startswith("-") else seconds
-    if keep_alive is None or 0 <= keep_alive < 1e9:
-        return keep_alive
-    return math.inf
+    if keep_alive is None:
+        return None
+    seconds = _signed_duration(keep_alive) if isinstance(keep_alive, str) else keep_alive
+    return seconds if 0 <= seconds < _FOREVER_SECONDS else math.inf
+
+
+def _signed_duration(keep_alive: str) -> float:
+    text = keep_alive.removeprefix("-")
+    unit = "" if text[-1:].isalpha() else "s"  # The last number may leave out its unit, as in `1m30`.
+    seconds = parse_duration(text + unit) if len(text) <= _MAX_DURATION_LENGTH else None
+    if seconds is None:
+        raise bad_request("`keep_alive` must be a number of seconds, or a duration such as 10m.", "keep_alive")
+    return -seconds if keep_alive.startswith("-") else seconds

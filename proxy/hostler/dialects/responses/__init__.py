@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, without its stored state."""
+"""The dialect of OpenAI's Responses API. It stores no responses, so each request brings its whole history."""
 
 from ..dialect import Dialect, Route
 from ..openai.replies import error_body

@@ -1,4 +1,4 @@
-"""Function, custom and namespace tools as a chat's plain functions, and back."""
+"""Translates the Responses API's tools to a chat's plain functions, and finds which tool a call was meant for."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,16 @@ from hostler_backends.protocol.request import Json
 from ...errors import bad_request
 from ..conversation import function_tool
 
-SEARCH = "tool_search"
-# Only OpenAI's models know the schemas of these.
-_CLIENT_RUN = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
-_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_TOOL_SEARCH = "tool_search"
+# The tools that a client runs, but whose schemas only OpenAI's models know.
+_BUILT_IN_CLIENT_TOOLS = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
+# A custom tool takes free text. As a function, it has that text as its one argument.
+_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class Tool(Struct):
+    """An entry of `tools`, of any type. A namespace holds further tools."""
+
     type: str
     name: str = ""
     description: str | None = None
@@ -27,52 +30,68 @@ class Tool(Struct):
     format: Json | None = None
     tools: "tuple[Tool, ...]" = ()
 
+    @property
+    def is_client_search(self) -> bool:
+        """Whether it is a tool search that the client runs, with which the model finds deferred tools."""
+        return self.type == _TOOL_SEARCH and self.execution == "client"
+
 
 @dataclass(frozen=True)
-class Origin:
-    """What the client calls a tool."""
+class ClientTool:
+    """A tool as the client knows it, which is how a call of it must be reported."""
 
     name: str
     namespace: str | None = None
-    custom: bool = False
-    searches: bool = False
+    is_custom: bool = False
+    is_search: bool = False
 
 
 class Toolbox:
-    def __init__(self, chosen: Collection[str]) -> None:
-        self._chosen = chosen  # by `tool_choice`, and so never deferred
-        self._origins: dict[str, Origin] = {}
+    """Translates one request's tools to functions, and remembers which tool each function stands for."""
+
+    def __init__(self, chosen_names: Collection[str]) -> None:
+        self._chosen_names = chosen_names  # The functions that `tool_choice` names. They are never deferred.
+        self._client_tools: dict[str, ClientTool] = {}  # By function name.
 
     def offer(self, tools: Sequence[Tool]) -> Iterator[Json]:
-        """For the prompt's head. With the client's own search, a deferred tool comes when that finds it."""
-        return self.add(tools, defers=any(tool.type == SEARCH and tool.execution == "client" for tool in tools))
+        """Yields the functions for the start of the prompt.
 
-    def add(self, tools: Sequence[Tool], namespace: str | None = None, defers: bool = False) -> Iterator[Json]:
-        """Hosted tools are skipped: nothing here could run them."""
+        If the client has a tool search of its own, deferred tools are left out until that finds them.
+        """
+        return self.add(tools, skips_deferred=any(tool.is_client_search for tool in tools))
+
+    def add(self, tools: Sequence[Tool], namespace: str | None = None, skips_deferred: bool = False) -> Iterator[Json]:
+        """Yields a function for each tool. Those that OpenAI hosts are skipped, because nothing here could run them."""
         for tool in tools:
-            name, custom = flat_name(tool.name, namespace), tool.type == "custom"
-            if defers and tool.defer_loading and name not in self._chosen:
+            name = flat_name(tool.name, namespace)
+            if skips_deferred and tool.defer_loading and name not in self._chosen_names:
                 continue
             if tool.type == "namespace":
-                yield from self.add(tool.tools, tool.name, defers)
-            elif custom or tool.type == "function":
-                self._origins[name] = Origin(tool.name, namespace, custom)
-                yield function_tool(name, _description(tool), _TEXT_INPUT if custom else tool.parameters, tool.strict)
-            elif tool.type == SEARCH and tool.execution == "client":
-                self._origins[SEARCH] = Origin(SEARCH, searches=True)
-                yield function_tool(SEARCH, tool.description, tool.parameters)
-            elif tool.type in _CLIENT_RUN or tool.execution == "client":
+                yield from self.add(tool.tools, tool.name, skips_deferred)
+            elif tool.type in ("function", "custom"):
+                is_custom = tool.type == "custom"
+                self._client_tools[name] = ClientTool(tool.name, namespace, is_custom=is_custom)
+                parameters = _CUSTOM_PARAMETERS if is_custom else tool.parameters
+                yield function_tool(name, _description(tool), parameters, tool.strict)
+            elif tool.is_client_search:
+                self._client_tools[_TOOL_SEARCH] = ClientTool(_TOOL_SEARCH, is_search=True)
+                yield function_tool(_TOOL_SEARCH, tool.description, tool.parameters)
+            elif tool.type in _BUILT_IN_CLIENT_TOOLS or tool.execution == "client":
                 raise bad_request(f"No local model knows the tool {tool.type}. Offer it as a `function`.", "tools")
 
-    def origin(self, name: str) -> Origin:
-        return self._origins.get(name) or Origin(name)
+    def client_tool(self, function_name: str) -> ClientTool:
+        """Returns the tool that a function stands for. A name that was never offered is taken for a plain function."""
+        return self._client_tools.get(function_name) or ClientTool(function_name)
 
 
 def flat_name(name: str, namespace: str | None) -> str:
+    """Returns a tool's name as a function. A chat has no namespaces, so the namespace becomes a prefix."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
 def _description(tool: Tool) -> str | None:
-    if grammar := (tool.format or {}).get("definition"):
+    """Returns a tool's description, followed by its grammar if it has one. The model is only asked to follow that."""
+    grammar = (tool.format or {}).get("definition")
+    if grammar:
         return f"{tool.description or ''}\n`input` must follow this grammar:\n{grammar}".lstrip()
     return tool.description
