@@ -161,6 +161,46 @@ def test_a_broken_stream_is_resumed_or_ends_in_its_error(hostler, worker, path):
     assert FAILURES[path] in "\n".join(broken.strip().split("\n")[-2:])
 
 
+def tool_call_stream(call_id, arguments, finish_reason=None):
+    """A worker's events for one call of `weather`. Without a finish reason, the stream breaks off."""
+    deltas = [
+        {"tool_calls": [{"index": 0, "id": call_id, "function": {"name": "weather"}}]},
+        {"tool_calls": [{"index": 0, "function": {"arguments": arguments}}]},
+    ]
+    choices = [{"index": 0, "delta": delta} for delta in deltas]
+    if finish_reason:
+        choices.append({"index": 0, "delta": {}, "finish_reason": finish_reason})
+    return [f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices]
+
+
+def calls_in(path, reply):
+    """The id, name and arguments of each tool call in a whole reply, which must hold nothing else."""
+    if path == "/v1/messages":
+        return [(block["id"], block["name"], block["input"]) for block in reply["content"]]
+    if path == "/v1/responses":
+        return [(item["call_id"], item["name"], json.loads(item["arguments"])) for item in reply["output"]]
+    assert reply["message"]["content"] == ""
+    calls = reply["message"]["tool_calls"]
+    return [(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in calls]
+
+
+def test_a_stream_that_breaks_inside_a_tool_call_before_any_text_starts_again(lab, path):
+    # A translated request can't carry a `script`, so the broken stream and the whole one each have their own worker.
+    breaking = lab.scripted()
+    working = lab.scripted(raw=tool_call_stream("second", '{"city": "Rome"}', finish_reason="tool_calls"))
+    variants = [breaking.variant(preload=True), working.variant(preload=True)]
+    hostler = lab.hostler(models={"m": {"variants": variants}})
+    # The first worker must pass its start-up probe before it begins to break.
+    hostler.ready(2)
+    breaking.follow(raw=tool_call_stream("first", '{"city": "Os'))
+    reply = hostler.http.post(path, json=body(path))
+    assert FAILURES[path] not in reply.text
+    assert calls_in(path, ADD_UP[path](events_in(reply.text))) == [("second", "weather", {"city": "Rome"})]
+    (first_try,) = breaking.seen("request")
+    (second_try,) = working.seen("request")
+    assert second_try["body"]["messages"] == first_try["body"]["messages"]
+
+
 def test_it_queues_and_gets_heartbeats(hostler, worker, path, later):
     gate = path.replace("/", "")
     worker.follow(gate=gate)
