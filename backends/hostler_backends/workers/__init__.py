@@ -3,7 +3,7 @@
 Both answer a subset of llama-server's HTTP API, so that the proxy can treat all three engines alike. A request goes:
 
     serving.py      reads it, and splits it into one request for each choice
-    model.py        defines the `Model` that generates the tokens: mlx_model.py or llama_model.py
+    model.py        defines the `LoadedModel` that generates the tokens: mlx_model.py or llama_model.py
     reply.py        turns the tokens into OpenAI's deltas, which serving.py streams back
 
 Both models use chat.py to prepare messages for a chat template, markup.py to know the markers of reasoning and tool

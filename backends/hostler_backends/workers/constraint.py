@@ -21,7 +21,7 @@ import numpy
 from ..schemas import wanted_schema
 from .chat import callable_tools, may_call_tools
 from .markup import REASONING, Markers, ReplyStart, parse_json_call
-from .model import Body, Model, RequestError, unsupported
+from .model import Body, LoadedModel, RequestError, unsupported
 
 _JSON_OPTIONS = {
     # White space is fixed, because a small model that may write any amount of it can go on for ever.
@@ -38,7 +38,7 @@ _RECENT_BYTES = 100  # more than any marker has
 _MAX_ERROR_CHARACTERS = 300
 
 
-def constraint_for(model: Model, body: Body, start: ReplyStart) -> "Constraint | None":
+def constraint_for(model: LoadedModel, body: Body, start: ReplyStart) -> "Constraint | None":
     """The constraint that a request asks for, or None if its reply is free. It raises for one that can't be kept."""
     schema = wanted_schema(body.get("response_format", {}))
     markup = model.markup
@@ -76,7 +76,7 @@ class Constraint:
 
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         start: ReplyStart,
         *,
         answer_matcher: Any,
@@ -175,7 +175,7 @@ def requiring_llguidance() -> Iterator[None]:
         raise unsupported("This needs llguidance, which is not installed beside the engine. Install it.") from None
 
 
-def _compile(model: Model, grammar: str) -> Any:
+def _compile(model: LoadedModel, grammar: str) -> Any:
     """A matcher for a grammar in llguidance's Lark syntax."""
     tokenizer = model.llguidance_tokenizer  # this comes before the import, to give its error if llguidance is missing
     from llguidance import LLMatcher

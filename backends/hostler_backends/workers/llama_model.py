@@ -30,7 +30,7 @@ _MAX_TOKEN_BYTES = 1024
 
 
 class LlamaModel:
-    """Implements `Model`. It has one slot, so `save` and `restore` ignore which slot is named."""
+    """Implements `LoadedModel`. It has one slot, so `save` and `restore` ignore which slot is named."""
 
     concurrency = 1
 

@@ -16,7 +16,7 @@ from .model import Body, ChoiceRequest, Generation, Step, Steps, unsupported
 
 
 class MlxModel:
-    """Implements `Model`. It is made while the model still loads, so whatever needs the model waits for that."""
+    """Implements `LoadedModel`. It is made while the model still loads, so whatever needs the model waits for that."""
 
     def __init__(self, thread: GenerationThread, context: int) -> None:
         self.thread = thread

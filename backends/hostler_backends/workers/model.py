@@ -121,7 +121,7 @@ class Generation:
     steps: Steps = field(init=False)
 
 
-class Model(Protocol):
+class LoadedModel(Protocol):
     """A model that an engine has loaded."""
 
     @property

@@ -12,7 +12,7 @@ from typing import Any
 from ..splitter import Splitter, Stops
 from .chat import callable_tools, may_call_tools
 from .markup import NORMAL, REASONING, TOOL, ReplyStart
-from .model import Body, ChoiceRequest, Model, Step
+from .model import Body, ChoiceRequest, LoadedModel, Step
 
 _DELTA_FIELDS = {NORMAL: "content", REASONING: "reasoning_content"}  # by state
 _LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -22,7 +22,7 @@ _CALL_ID_LENGTH = 9  # Mistral's templates refuse an id of any other length
 class Reply:
     """One choice's reply, while it is being generated."""
 
-    def __init__(self, model: Model, request: ChoiceRequest, start: ReplyStart) -> None:
+    def __init__(self, model: LoadedModel, request: ChoiceRequest, start: ReplyStart) -> None:
         self.finish_reason: str | None = None
         self.tokens = 0
         self._model = model

@@ -26,7 +26,7 @@ from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
 from typing import Any
 
-from .model import Body, ChoiceRequest, Generation, Model, RequestError, unsupported
+from .model import Body, ChoiceRequest, Generation, LoadedModel, RequestError, unsupported
 from .reply import Reply
 
 _SLOT_ROUTE = re.compile(r"/slots/(?P<slot>\d+)\?action=(?P<action>save|restore)")
@@ -38,7 +38,7 @@ class Server(ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, path: str, model: Model, lock: AbstractContextManager[Any] | None = None) -> None:
+    def __init__(self, path: str, model: LoadedModel, lock: AbstractContextManager[Any] | None = None) -> None:
         """A model that serves one request at a time needs a `lock`, which is held whenever its KV cache is in use."""
         super().__init__(path, partial(Handler, model, lock or nullcontext()))
 
@@ -51,7 +51,7 @@ class Server(ThreadingUnixStreamServer):
 class Handler(BaseHTTPRequestHandler):
     """Answers the one request of a connection."""
 
-    def __init__(self, model: Model, lock: AbstractContextManager[Any], *args: Any) -> None:
+    def __init__(self, model: LoadedModel, lock: AbstractContextManager[Any], *args: Any) -> None:
         self._model = model
         self._lock = lock
         self._streaming = False  # whether the headers of a stream have been sent
@@ -228,7 +228,7 @@ def _choice_bodies(body: Body) -> Iterator[Body]:
             yield choice_body
 
 
-def _embeddings(model: Model, body: Body) -> Body:
+def _embeddings(model: LoadedModel, body: Body) -> Body:
     """The response to a request for embeddings."""
     texts = body["input"] if isinstance(body["input"], list) else [body["input"]]
     vectors, tokens = model.embeddings(texts)
