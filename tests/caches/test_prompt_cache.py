@@ -97,4 +97,4 @@ async def test_the_notes_are_read_again_only_after_a_change(engine, monkeypatch)
     await serve(cache, *map(unrelated, "abcde"))
     assert len(readings) == 1
     await cache.save_all()
-    assert len(await engine.saved.entries("key")) == 3
+    assert len(await engine.saved.related("key", unrelated("e"))) == 1

@@ -6,14 +6,15 @@ The KV cache itself is in the worker. This is Hostler's record of it, and the on
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..errors import HostlerError
 from ..upstream.activity import BYTES_PER_TOKEN
 from .fingerprint import PromptFingerprint
 from .saver import SlotSaver
+from .slots import Slot, SlotTable
 from .store import Entry
 
 log = logging.getLogger("hostler")
@@ -25,16 +26,6 @@ _LEAST_BYTES_TO_RETURN = 512  # A shorter prompt that is only repeated may as we
 _LEAST_GAIN_TO_RESTORE = 48  # In bytes of the prompt that needn't be read.
 _LEAST_GAIN_TO_COPY = 2048  # It is larger, because a copy from another slot costs a save as well.
 _LEAST_SHARE_TO_RESTORE = 0.05  # A huge file is not worth reading for the sake of its first few tokens.
-
-
-@dataclass(eq=False, slots=True)
-class _Slot:
-    number: int
-    fingerprint: PromptFingerprint = field(default_factory=PromptFingerprint)  # Of the last prompt that it read.
-    tokens: int = 0
-    busy: bool = False  # A request is using it, or it is being saved.
-    needs_saving: bool = False
-    last_used: float = 0
 
 
 @dataclass(slots=True)
@@ -55,13 +46,15 @@ class PromptCache:
 
     def __init__(self, saver: SlotSaver | None = None) -> None:
         self._saver = saver
-        count = saver.layout.slots if saver else _SLOTS_OF_OTHER_SERVERS
-        self._slots = [_Slot(number) for number in range(count)]
+        self._slots = SlotTable(saver.layout.slots if saver else _SLOTS_OF_OTHER_SERVERS)
+        # The sums over all finished requests, which show how many tokens this model makes of a prompt's bytes.
+        self._counted_tokens = 0
+        self._counted_bytes = 0
 
     @property
     def conversations(self) -> int:
         """How many conversations it holds."""
-        return sum(1 for slot in self._slots if slot.fingerprint.checksums)
+        return self._slots.conversations
 
     def match(self, prompt: PromptFingerprint) -> int:
         """Returns how many bytes of the prompt an idle slot holds from an earlier turn of the same conversation.
@@ -76,8 +69,8 @@ class PromptCache:
 
     def shared_bytes(self, prompt: PromptFingerprint) -> int:
         """Returns the longest start of the prompt that any slot holds, from whichever conversation."""
-        sharing = prompt.sharing(self._slots, least_bytes=1)
-        return max((prompt.shared_bytes(slot.fingerprint) for slot in sharing), default=0)
+        slot = _sharing_most(prompt, self._slots.related(prompt))
+        return prompt.shared_bytes(slot.fingerprint) if slot else 0
 
     @asynccontextmanager
     async def use(self, prompt: PromptFingerprint | None, may_save: bool = True) -> AsyncIterator[SlotUse]:
@@ -90,42 +83,49 @@ class PromptCache:
             yield SlotUse()
             return
         slot.busy = True
-        slot.last_used = time.monotonic()
+        self._slots.touch(slot)
         use = SlotUse(slot.number if self._saver else None)
-        holds_prompt = False
+        held = slot.fingerprint
         try:
             if self._saver and self._saver.is_on:
                 await self._prepare(self._saver, slot, prompt)
-            slot.tokens = round(prompt.size / BYTES_PER_TOKEN)
+            self._slots.set_tokens(slot, round(prompt.size / BYTES_PER_TOKEN))
             # The slot keeps the prompt even if the client leaves, because the worker has read some or all of it.
-            holds_prompt = True
+            held = prompt
             yield use
         except HostlerError:
-            holds_prompt = False
+            # The worker refused the prompt, and so still has what it had.
+            held = slot.fingerprint
             raise
         finally:
             slot.busy = False
-            if holds_prompt:
-                slot.fingerprint = prompt
+            self._slots.set_prompt(slot, held)
+            if held is prompt:
                 slot.needs_saving = may_save
-            if use.tokens is not None:
-                slot.tokens = use.tokens
+        if use.tokens is not None:
+            self._count(slot, use.tokens)
 
     async def save_all(self) -> None:
         """Saves the conversations that have changed, the most recently used first, for as long as there is time."""
         if self._saver and self._saver.is_on:
-            await self._save(self._saver, sorted(self._slots, key=_last_used, reverse=True))
+            await self._save(self._saver, reversed(self._slots.oldest_first()))
+
+    def _count(self, slot: Slot, tokens: int) -> None:
+        self._slots.set_tokens(slot, tokens)
+        if tokens:
+            self._counted_tokens += tokens
+            self._counted_bytes += slot.fingerprint.size
 
     # Choosing a slot
 
-    def _idle_slots(self) -> list[_Slot]:
-        return [slot for slot in self._slots if not slot.busy]
+    def _idle_related(self, prompt: PromptFingerprint) -> list[Slot]:
+        return [slot for slot in self._slots.related(prompt) if not slot.busy]
 
-    def _slot_of_conversation(self, prompt: PromptFingerprint) -> _Slot | None:
-        idle = [slot for slot in prompt.continuing(self._slots) if not slot.busy]
-        return _sharing_most(prompt, idle)
+    def _slot_of_conversation(self, prompt: PromptFingerprint) -> Slot | None:
+        earlier_turns = [slot for slot in self._idle_related(prompt) if prompt.continues(slot.fingerprint)]
+        return _sharing_most(prompt, earlier_turns)
 
-    def _choose_slot(self, prompt: PromptFingerprint) -> _Slot | None:
+    def _choose_slot(self, prompt: PromptFingerprint) -> Slot | None:
         """Chooses the idle slot where the prompt overwrites the least.
 
         That is its conversation's own, or else an empty one, or else the least recently used of those that are mostly
@@ -134,90 +134,76 @@ class PromptCache:
         own = self._slot_of_conversation(prompt)
         if own:
             return own
-        idle = sorted(self._idle_slots(), key=_last_used)
-        for slot in idle:
-            if not slot.fingerprint.checksums:
-                return slot
-        for slot in prompt.sharing(idle, least_bytes=1):
+        oldest = self._slots.oldest_idle()
+        if oldest is None or oldest.fingerprint.size == 0:
+            return oldest
+        for slot in sorted(self._idle_related(prompt), key=lambda each: each.last_used):
             if prompt.shared_bytes(slot.fingerprint) > slot.fingerprint.size / 2:
                 return slot
-        return idle[0] if idle else None
+        return oldest
 
     # Filling a slot, and saving slots
 
-    async def _prepare(self, saver: SlotSaver, slot: _Slot, prompt: PromptFingerprint) -> None:
+    async def _prepare(self, saver: SlotSaver, slot: Slot, prompt: PromptFingerprint) -> None:
         """Makes room for the prompt in the KV pool, and restores the longest start of it that has been saved."""
         with saver.excusing_silence():
-            if prompt.continuing([slot]):
-                await self._make_room(saver, slot, prompt, counted=slot)
+            if prompt.continues(slot.fingerprint):
+                await self._make_room(saver, slot, self._estimate_tokens(prompt, counted=slot))
                 return
             entry = await self._find_saved_start(saver, slot, prompt)
-            await self._make_room(saver, slot, prompt, counted=entry)
+            await self._make_room(saver, slot, self._estimate_tokens(prompt, counted=entry))
             if entry:
                 await saver.restore(slot.number, entry)
 
-    async def _find_saved_start(self, saver: SlotSaver, slot: _Slot, prompt: PromptFingerprint) -> Entry | None:
+    async def _find_saved_start(self, saver: SlotSaver, slot: Slot, prompt: PromptFingerprint) -> Entry | None:
         """Returns the saved cache that holds the most of the prompt, if that is enough more than the slot has."""
         at_hand = prompt.shared_bytes(slot.fingerprint)
         if saver.layout.shares_prefixes:
             at_hand = self.shared_bytes(prompt)
         # The disk is also the way to copy a long system prompt from another slot.
-        donors = prompt.sharing(self._slots, at_hand + _LEAST_GAIN_TO_COPY)
-        donor = _sharing_most(prompt, [each for each in donors if not each.busy])
-        if donor:
+        donor = _sharing_most(prompt, self._idle_related(prompt))
+        if donor and prompt.shared_bytes(donor.fingerprint) - at_hand >= _LEAST_GAIN_TO_COPY:
             await self._save(saver, [donor])
-        worthwhile = []
-        for entry in prompt.sharing(await saver.entries(), at_hand + _LEAST_GAIN_TO_RESTORE):
-            gain = prompt.shared_bytes(entry.fingerprint) - at_hand
-            if gain >= entry.fingerprint.size * _LEAST_SHARE_TO_RESTORE:
-                worthwhile.append(entry)
+        best = None
+        best_gain = 0
         # Among equals, the smallest file is the quickest to read.
-        worthwhile.sort(key=lambda entry: entry.fingerprint.size)
-        return max(worthwhile, key=lambda entry: prompt.shared_bytes(entry.fingerprint), default=None)
+        for entry in sorted(await saver.related(prompt), key=lambda each: each.fingerprint.size):
+            gain = prompt.shared_bytes(entry.fingerprint) - at_hand
+            is_worthwhile = gain >= max(_LEAST_GAIN_TO_RESTORE, entry.fingerprint.size * _LEAST_SHARE_TO_RESTORE)
+            if is_worthwhile and gain > best_gain:
+                best = entry
+                best_gain = gain
+        return best
 
-    async def _make_room(
-        self, saver: SlotSaver, slot: _Slot, prompt: PromptFingerprint, counted: _Slot | Entry | None
-    ) -> None:
-        """Saves and erases idle slots, the least recently used first, until the prompt fits in the KV pool.
-
-        Left to itself, llama-server would drop them unsaved to make room for a prompt, and would refuse a restore.
-        `counted` is the start of the prompt whose tokens are known.
-        """
-        pool_tokens = saver.layout.pool_tokens
-        if pool_tokens is None:
-            return
-        needed = self._estimate_tokens(prompt, counted)
-
-        def fits() -> bool:
-            return needed + sum([each.tokens for each in self._slots]) - slot.tokens <= pool_tokens
-
-        if fits():
-            return
-        for victim in sorted(self._idle_slots(), key=_last_used):
-            await self._save(saver, [victim])
-            # A request may have taken it during the save.
-            if victim.tokens and not victim.busy:
-                victim.fingerprint = PromptFingerprint()
-                victim.tokens = 0
-                victim.needs_saving = False
-                await saver.erase(victim.number)
-            if fits():
-                return
-
-    def _estimate_tokens(self, prompt: PromptFingerprint, counted: _Slot | Entry | None) -> float:
-        """Estimates a prompt's tokens. What is not counted is taken to be as dense as the idle conversations are."""
-        tokens = 0
-        size = 0
-        for slot in self._slots:
-            if slot.tokens and not slot.busy:
-                tokens += slot.tokens
-                size += slot.fingerprint.size
-        tokens_per_byte = tokens / size if size else 1 / BYTES_PER_TOKEN
+    def _estimate_tokens(self, prompt: PromptFingerprint, counted: Slot | Entry | None) -> float:
+        """Estimates a prompt's tokens. `counted` holds a start of it whose tokens are known."""
+        tokens_per_byte = self._counted_tokens / self._counted_bytes if self._counted_bytes else 1 / BYTES_PER_TOKEN
         if counted is None:
             return prompt.size * tokens_per_byte
         return counted.tokens + max(prompt.size - counted.fingerprint.size, 0) * tokens_per_byte
 
-    async def _save(self, saver: SlotSaver, slots: list[_Slot]) -> None:
+    async def _make_room(self, saver: SlotSaver, slot: Slot, tokens: float) -> None:
+        """Saves and erases idle slots, the least recently used first, until `slot` can have so many tokens in the pool.
+
+        Left to itself, llama-server would drop them unsaved to make room for a prompt, and would refuse a restore.
+        """
+        if self._has_room(saver, slot, tokens):
+            return
+        for victim in self._slots.oldest_first():
+            await self._save(saver, [victim])
+            # A request may have taken it during the save.
+            if victim.tokens and not victim.busy:
+                self._slots.empty(victim)
+                await saver.erase(victim.number)
+            if self._has_room(saver, slot, tokens):
+                return
+
+    def _has_room(self, saver: SlotSaver, slot: Slot, tokens: float) -> bool:
+        pool_tokens = saver.layout.pool_tokens
+        return pool_tokens is None or self._slots.tokens - slot.tokens + tokens <= pool_tokens
+
+    async def _save(self, saver: SlotSaver, slots: Iterable[Slot]) -> None:
+        """Saves those of the slots that are idle and worth it."""
         try:
             async with asyncio.timeout(_SAVE_SECONDS):
                 for slot in slots:
@@ -226,7 +212,7 @@ class PromptCache:
         except TimeoutError:
             log.warning("%s could not save all its conversations in %d s", saver.worker_name, _SAVE_SECONDS)
 
-    async def _save_one(self, saver: SlotSaver, slot: _Slot) -> None:
+    async def _save_one(self, saver: SlotSaver, slot: Slot) -> None:
         slot.busy = True
         slot.needs_saving = False
         try:
@@ -235,11 +221,5 @@ class PromptCache:
             slot.busy = False
 
 
-def _last_used(slot: _Slot) -> float:
-    return slot.last_used
-
-
-def _sharing_most(prompt: PromptFingerprint, slots: list[_Slot]) -> _Slot | None:
-    if len(slots) < 2:
-        return slots[0] if slots else None
-    return max(slots, key=lambda slot: prompt.shared_bytes(slot.fingerprint))
+def _sharing_most(prompt: PromptFingerprint, slots: list[Slot]) -> Slot | None:
+    return max(slots, key=lambda slot: prompt.shared_bytes(slot.fingerprint), default=None)

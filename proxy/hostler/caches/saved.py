@@ -10,6 +10,9 @@ from .store import Entry, Store, key_of
 
 _SETTLE_SECONDS = 30
 
+_Index = dict[int | None, list[Entry]]
+"""The notes of one cache key, by the first block of their fingerprints."""
+
 
 class SavedCaches:
     """The saved caches of all of one Hostler's workers."""
@@ -18,7 +21,7 @@ class SavedCaches:
         self._store = Store()
         # Each change has its cache key. They outlast their workers, so that a swap needn't wait for a checksum.
         self._pending_changes: dict[asyncio.Task[None], str] = {}
-        self._entries: dict[str, asyncio.Task[list[Entry]]] = {}  # By cache key.
+        self._entries: dict[str, asyncio.Task[_Index]] = {}  # By cache key.
 
     @property
     def limit(self) -> int:
@@ -31,13 +34,21 @@ class SavedCaches:
     def file(self, name: str) -> Path:
         return self._store.file(name)
 
-    async def entries(self, key: str) -> list[Entry]:
-        """Lists the caches of one key, those still being committed included. It reads the disk only after a change."""
-        await self.settle(key)
+    async def related(self, key: str, prompt: PromptFingerprint) -> list[Entry]:
+        """Lists the caches of one key that share any of a prompt's start. It reads the disk only after a change."""
+        if self._pending_changes:
+            await self.settle(key)
         if key not in self._entries:
-            self._entries[key] = asyncio.create_task(asyncio.to_thread(self._store.entries, key))
+            self._entries[key] = asyncio.create_task(asyncio.to_thread(self._read_index, key))
         reading = self._entries[key]
-        return reading.result() if reading.done() else await asyncio.shield(reading)
+        index = reading.result() if reading.done() else await asyncio.shield(reading)
+        return index.get(prompt.first_block, [])
+
+    def _read_index(self, key: str) -> _Index:
+        index: _Index = {}
+        for entry in self._store.entries(key):
+            index.setdefault(entry.fingerprint.first_block, []).append(entry)
+        return index
 
     def forget_entries(self) -> None:
         """Has the disk read again. A new worker calls this, because another program may have changed the folder."""

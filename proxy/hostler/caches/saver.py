@@ -54,9 +54,9 @@ class SlotSaver:
         finally:
             self._activity.open_requests.remove(marker)
 
-    async def entries(self) -> list[Entry]:
-        """Lists the saved caches that this engine can restore."""
-        return await self._saved.entries(self._key)
+    async def related(self, prompt: PromptFingerprint) -> list[Entry]:
+        """Lists the saved caches that this engine can restore, and that share any of the prompt's start."""
+        return await self._saved.related(self._key, prompt)
 
     async def save(self, slot: int, fingerprint: PromptFingerprint, tokens: int, idle_seconds: float) -> None:
         """Returns once the engine has written the file. The store finishes it in the background."""

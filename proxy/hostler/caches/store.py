@@ -72,8 +72,9 @@ class Store:
 
     def commit(self, name: str, fingerprint: PromptFingerprint, tokens: int, used: float) -> None:
         """Writes the note of a cache that an engine has written, and deletes its conversation's earlier caches."""
-        for earlier in fingerprint.continuing(self.entries(key_of(name))):
-            self.remove(earlier.name)
+        for earlier in self.entries(key_of(name)):
+            if fingerprint.continues(earlier.fingerprint):
+                self.remove(earlier.name)
         try:
             # The checksum also catches a crash before the data reached the disk, so nothing waits for an fsync.
             entry = Entry(_VERSION, name, fingerprint, tokens, _checksum(self.file(name)))
@@ -121,8 +122,7 @@ class Store:
             entry = msgspec.json.decode(self._note(name).read_bytes(), type=Entry)
         except (OSError, msgspec.DecodeError):
             return None
-        is_consistent = entry.name == name and len(entry.fingerprint.block_ends) == len(entry.fingerprint.checksums)
-        return entry if entry.version == _VERSION and is_consistent else None
+        return entry if entry.version == _VERSION and entry.name == name else None
 
 
 def key_of(name: str) -> str:
