@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
+from msgspec import Struct
+
 from hostler_backends.discovery import Skipped
 from hostler_backends.models.info import Format
 from hostler_backends.models.names import QUANTIZATION
@@ -43,8 +45,7 @@ class Model:
         return any(variant.settings.preload for variant in self.variants)
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(Struct, frozen=True):
     """What a name means: a model, and those of its variants that the name's selector allows."""
 
     model: Model

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from ..caches import PromptFingerprint
 from ..variants import Variant
 from .states import Worker, WorkerGroup
 
 
-@dataclass(frozen=True, slots=True)
-class Ticket:
+class Ticket(Struct, frozen=True):
     """What one try of a request asks of the scheduler."""
 
     arrived: float  # When the request came. A retry keeps this, and with it the request's place in the queue.
@@ -20,8 +21,7 @@ class Ticket:
     keep_alive: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Grant:
+class Grant(Struct, frozen=True):
     """The scheduler's answer to a ticket."""
 
     worker: Worker

@@ -1,19 +1,17 @@
 """What a dialect can ask of the relay, and who is asking."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from hostler_backends.protocol.request import Request
 
 
-@dataclass(frozen=True)
-class Count:
+class Count(Struct, frozen=True):
     """Asks for the number of tokens in a chat's prompt, and for no reply."""
 
     request: Request
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(Struct, frozen=True):
     """Asks for a model to be loaded, or unloaded if `keep_alive` is 0."""
 
     model: str
@@ -23,8 +21,7 @@ class Load:
 Call = Request | Count | Load
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(Struct, frozen=True):
     """What the HTTP request says about a call, beyond its body."""
 
     request_id: str

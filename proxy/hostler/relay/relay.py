@@ -16,7 +16,7 @@ from .calls import Call, Caller, Count, Load
 from .count import count_tokens
 from .generation import Generation
 from .meter import Meter
-from .retry import RetryState, next_try, variants_to_try
+from .retry import FIRST_TRY, next_try, variants_to_try
 
 
 class Relay:
@@ -39,7 +39,7 @@ class Relay:
             await sink.finish(generation.usage)
 
     async def _try_until_done(self, name: str, attempt: Attempt, meter: Meter) -> None:
-        state = RetryState()
+        state = FIRST_TRY
         while True:
             # The name is looked up for each try, because the catalog may have changed.
             selection = await self._select(name, meter)

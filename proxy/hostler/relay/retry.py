@@ -40,7 +40,7 @@ class Failure:
 
 @dataclass(frozen=True, kw_only=True)
 class RetryState:
-    """What a request's failures so far mean for its next try. A new request starts with the defaults."""
+    """What a request's failures so far mean for its next try."""
 
     failed_tries: int = 0
     error: HostlerError | None = None  # What the client is told if there is no further try.
@@ -50,6 +50,9 @@ class RetryState:
     too_small_context: int = 0  # The largest context that the prompt is known not to fit in.
     alone: bool = False
     without_limit: bool = False
+
+
+FIRST_TRY = RetryState()
 
 
 def next_try(state: RetryState, failure: Failure) -> RetryState:

@@ -1,6 +1,6 @@
 """The types and ranges of the fields that Hostler knows, so that every engine refuses the same requests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -65,14 +65,14 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-# These fields keep members that Hostler doesn't know, so they are decoded as plain objects and then checked.
-_SHAPES: dict[str, Any] = {
-    "messages": list[_Message],
-    "tools": list[_Tool],
-    "loaded_tools": list[_Tool],
-    "tool_choice": Literal["none", "auto", "required"] | _ToolChoice,
-    "response_format": _ResponseFormat,
-}
+class _Shapes(Struct):
+    """The fields that keep members which Hostler doesn't know. They are decoded as plain objects, and then checked."""
+
+    messages: Sequence[_Message] = ()
+    tools: Sequence[_Tool] = ()
+    loaded_tools: Sequence[_Tool] = ()
+    tool_choice: Literal["none", "auto", "required"] | _ToolChoice = "auto"
+    response_format: _ResponseFormat | None = None
 
 
 def _decoders(**types: Any) -> dict[str, Decoder[Any]]:
@@ -145,14 +145,14 @@ def check_fields(members: Members, checks: Checks) -> Json:
             continue
         try:
             values[name] = checks[name].decode(members[name])
-            if name in _SHAPES:
-                msgspec.convert(values[name], _SHAPES[name])
+            if name in _Shapes.__struct_fields__:
+                msgspec.convert({name: values[name]}, _Shapes)
         except (msgspec.DecodeError, RecursionError) as error:
             raise _not_valid(name, error) from None
     return values
 
 
 def _not_valid(name: str, error: Exception) -> HostlerError:
-    # msgspec's paths begin with $, which stands for this field.
-    problem = str(error).replace("`$", f"`{name}")
+    # msgspec's paths begin with $, which stands for this field or for the `_Shapes` around it.
+    problem = str(error).replace(f" - at `$.{name}`", "").replace(f"`$.{name}", "`$").replace("`$", f"`{name}")
     return bad_request(f"`{name}` is not valid: {problem}.", name)
