@@ -10,7 +10,10 @@ def simplify(request: Request, rules: TemplateRules) -> Request:
     """Returns a chat with a history that its template accepts, a simple tool choice, and its template's variables."""
     if request.kind is not Kind.CHAT:
         return request
-    request = replace(request, messages=normalize_history(request.messages, rules))
+    messages = normalize_history(request.messages, rules)
+    # A history that needed no repair stays as it is, with the JSON that it came as.
+    if messages != request.messages:
+        request = replace(request, messages=messages)
     return _with_reasoning_variable(_with_simple_tool_choice(request))
 
 

@@ -23,6 +23,14 @@ class Kind(StrEnum):
 GENERATING = frozenset({Kind.CHAT, Kind.COMPLETION})
 
 
+class SentMessages(list[Json]):
+    """A chat's messages as the client sent them. They keep their JSON, so that passing them on needs no encoding."""
+
+    def __init__(self, messages: list[Json], json: Raw) -> None:
+        super().__init__(messages)
+        self.json = json
+
+
 class Resumed(Struct, frozen=True):
     """The start of a broken reply, which a request asks the worker to go on from."""
 
@@ -87,7 +95,9 @@ class Request(Struct, frozen=True, kw_only=True):
     def as_json(self) -> Json:
         """The body in OpenAI's terms, without `model`. It is a new object, which the caller may change."""
         body: Json = dict(self.other)
-        if self.messages:
+        if isinstance(self.messages, SentMessages):
+            body["messages"] = self.messages.json
+        elif self.messages:
             body["messages"] = self.messages
         if self.tools:
             body["tools"] = self.tools

@@ -6,6 +6,7 @@ next turn are cut in the same places. A collision costs only a prefill that coul
 """
 
 from bisect import bisect_left
+from itertools import accumulate
 from zlib import crc32
 
 import msgspec
@@ -31,23 +32,17 @@ class PromptFingerprint(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, request: Request) -> "PromptFingerprint":
         """Fingerprints a chat's tools and messages, or a text completion's prompt."""
-        block_ends: list[int] = []
+        *earlier_parts, last_part = _parts(request)
+        blocks = _cut_into_blocks(earlier_parts, size=0)
+        blocks_before_last_part = len(blocks)
+        blocks += _cut_into_blocks([last_part], size=sum(map(len, earlier_parts)))
+        block_ends = tuple(accumulate(map(len, blocks)))
         checksums = []
-        size = 0
         checksum = 0
-        blocks_before_last_part = 0
-        for part in _parts(request):
-            blocks_before_last_part = len(block_ends)
-            start = 0
-            while start < len(part):
-                block = part[start : start + max(_LEAST_BLOCK, size // 16)]
-                start += len(block)
-                size += len(block)
-                checksum = crc32(block, checksum)
-                block_ends.append(size)
-                checksums.append(checksum)
-        identifying_blocks = _identifying_blocks(request, block_ends, blocks_before_last_part)
-        return cls(tuple(block_ends), tuple(checksums), identifying_blocks)
+        for block in blocks:
+            checksum = crc32(block, checksum)
+            checksums.append(checksum)
+        return cls(block_ends, tuple(checksums), _identifying_blocks(request, block_ends, blocks_before_last_part))
 
     @property
     def size(self) -> int:
@@ -87,7 +82,24 @@ def _message_bytes(message: Json) -> bytes:
     return msgspec.json.encode(message)
 
 
-def _identifying_blocks(request: Request, block_ends: list[int], blocks_before_last_part: int) -> int:
+def _cut_into_blocks(parts: list[bytes], size: int) -> list[bytes]:
+    """Cuts parts of a prompt into blocks. `size` is the bytes that come before the first of them."""
+    blocks = []
+    for part in parts:
+        start = 0
+        rest = len(part)
+        while rest > _LEAST_BLOCK and rest > size // 16:
+            length = max(_LEAST_BLOCK, size // 16)
+            blocks.append(part[start : start + length])
+            start += length
+            rest -= length
+            size += length
+        blocks.append(part[start:])
+        size += rest
+    return blocks
+
+
+def _identifying_blocks(request: Request, block_ends: tuple[int, ...], blocks_before_last_part: int) -> int:
     """Returns how many of a prompt's blocks a later one must share to count as the same conversation."""
     if request.kind is not Kind.CHAT:
         # A longer text differs in what was its last block.

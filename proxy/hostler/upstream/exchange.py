@@ -162,6 +162,14 @@ class Exchange:
         chunk = self._reader.read(members)
         if chunk is None:
             return
+        # Nearly every chunk only adds text to a choice that has begun, and tells nothing new.
+        is_more_text = chunk.text and self._first_output_at and 0 in self._finished
+        if chunk.usage or not is_more_text:
+            self._note(chunk)
+        chunks.append(chunk)
+
+    def _note(self, chunk: Chunk) -> None:
+        """Takes note of the first output, the usage, and which choices have begun and finished."""
         if chunk.has_output and not self._first_output_at:
             self._first_output_at = time.monotonic()
             self._open.unanswered_body = b""
@@ -172,7 +180,6 @@ class Exchange:
                 raise Broken("gave the reply up")
             if choice.finish_reason or choice.index not in self._finished:
                 self._finished[choice.index] = bool(choice.finish_reason)
-        chunks.append(chunk)
 
     def _measure(self, usage: Json) -> None:
         """Tells the worker's activity how fast this request ran. Several choices share their time, and tell nothing."""

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.chunks import Members
-from hostler_backends.protocol.request import Json, Kind, Request
+from hostler_backends.protocol.request import Json, Kind, Request, SentMessages
 
 from ...errors import bad_request
 from ..body import read_object
@@ -22,6 +22,8 @@ _REQUEST_FIELDS = frozenset(Request.__struct_fields__)
 def read_chat(body: bytes) -> tuple[Request, NewWriter]:
     members = read_object(body)
     values = checks.check_fields(members, checks.CHAT)
+    if "messages" in values:
+        values["messages"] = SentMessages(values["messages"], members["messages"])
     request = chat_request(members, values)
     return request, _generation_writer(request, values)
 
