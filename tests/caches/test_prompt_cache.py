@@ -62,10 +62,34 @@ async def test_two_requests_never_share_a_slot_and_one_too_many_gets_none(engine
 async def test_a_refused_request_leaves_the_slots_conversation(engine):
     cache = engine.start(slots=1)
     await serve(cache, turn("a"))
-    with pytest.raises(Exception, match="no"):
-        async with cache.use(unrelated("x")):
-            raise bad_request("no")
+    await refuse(cache, unrelated("x"))
     assert cache.match(turn("a", 2)) > 0
+
+
+async def refuse(cache, prompt):
+    with pytest.raises(Exception, match="no"):
+        async with cache.use(prompt):
+            raise bad_request("no")
+
+
+async def test_a_refused_request_holds_none_of_the_pool(engine):
+    cache = engine.start(slots=4, pool_tokens=350)
+    await refuse(cache, fingerprint_of([{"role": "user", "content": "long " * 2000}]))
+    await serve(cache, unrelated("a"))
+    await refuse(cache, fingerprint_of([{"role": "user", "content": "longer " * 100}]))
+    await serve(cache, unrelated("b"), unrelated("c"))
+    assert engine.asked == []
+
+
+async def test_after_a_restore_and_a_refusal_the_slot_holds_what_was_restored(engine):
+    earlier = engine.start()
+    await serve(earlier, turn("a"))
+    await earlier.save_all()
+    cache = engine.start(slots=1)
+    await serve(cache, unrelated("x"))
+    await refuse(cache, turn("a", 2))
+    assert cache.shared_bytes(unrelated("x")) == 0
+    assert cache.match(turn("a", 2)) == turn("a").size
 
 
 async def test_the_next_worker_restores_what_was_saved_except_what_asked_not_to_be(engine):

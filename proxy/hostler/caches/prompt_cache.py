@@ -1,6 +1,7 @@
 """One worker's prompt cache: which conversation is in each of its slots, and which slot a request gets.
 
 The KV cache itself is in the worker. This is Hostler's record of it, and the only code that changes that record.
+Hostler has no tokenizer, so it compares prompts by the bytes of their common prefix, and estimates tokens from bytes.
 """
 
 import asyncio
@@ -22,10 +23,12 @@ log = logging.getLogger("hostler")
 _SLOTS_OF_OTHER_SERVERS = 32  # How many conversations are remembered for a command or an attached server.
 _SAVE_SECONDS = 5  # For all the slots of one save together.
 _LEAST_TOKENS_TO_SAVE = 16
-_LEAST_BYTES_TO_RETURN = 512  # A shorter prompt that is only repeated may as well spread the load.
+# A repeated prompt that is shorter than this is cheap to read again, so it may go to any worker.
+_LEAST_REPEAT_BYTES = 512
 _LEAST_GAIN_TO_RESTORE = 48  # In bytes of the prompt that needn't be read.
 _LEAST_GAIN_TO_COPY = 2048  # It is larger, because a copy from another slot costs a save as well.
-_LEAST_SHARE_TO_RESTORE = 0.05  # A huge file is not worth reading for the sake of its first few tokens.
+# The least part of a saved prompt that must be of use. A huge file is not worth reading for its first few tokens.
+_LEAST_SHARE_TO_RESTORE = 0.05
 
 
 @dataclass(slots=True)
@@ -59,16 +62,16 @@ class PromptCache:
     def match(self, prompt: PromptFingerprint) -> int:
         """Returns how many bytes of the prompt an idle slot holds from an earlier turn of the same conversation.
 
-        A start that is only shared, such as a system prompt, gives 0. So such requests are spread over the workers.
+        A prefix that is only shared, such as a system prompt, gives 0. So such requests are spread over the workers.
         """
         slot = self._slot_of_conversation(prompt)
         if slot is None:
             return 0
-        is_short_repeat = prompt.size <= slot.fingerprint.size and prompt.size < _LEAST_BYTES_TO_RETURN
+        is_short_repeat = prompt.size <= slot.fingerprint.size and prompt.size < _LEAST_REPEAT_BYTES
         return 0 if is_short_repeat else prompt.shared_bytes(slot.fingerprint)
 
     def shared_bytes(self, prompt: PromptFingerprint) -> int:
-        """Returns the longest start of the prompt that any slot holds, from whichever conversation."""
+        """Returns the longest prefix of the prompt that any slot holds, from whichever conversation."""
         slot = _sharing_most(prompt, self._slots.related(prompt))
         return prompt.shared_bytes(slot.fingerprint) if slot else 0
 
@@ -76,7 +79,8 @@ class PromptCache:
     async def use(self, prompt: PromptFingerprint | None, may_save: bool = True) -> AsyncIterator[SlotUse]:
         """Holds a slot for one request, with as much of its prompt in it as can be had without reading it again.
 
-        A request without a fingerprint, or one that finds every slot busy, runs without being recorded.
+        A request without a fingerprint, or one that finds every slot busy, runs without being recorded. If `may_save`
+        is false, what it leaves in the slot is never written to the disk.
         """
         slot = self._choose_slot(prompt) if prompt else None
         if prompt is None or slot is None:
@@ -85,22 +89,28 @@ class PromptCache:
         slot.busy = True
         self._slots.touch(slot)
         use = SlotUse(slot.number if self._saver else None)
-        held = slot.fingerprint
         try:
             if self._saver and self._saver.is_on:
                 await self._prepare(self._saver, slot, prompt)
-            self._slots.set_tokens(slot, round(prompt.size / BYTES_PER_TOKEN))
-            # The slot keeps the prompt even if the client leaves, because the worker has read some or all of it.
-            held = prompt
+        except BaseException:
+            slot.busy = False
+            raise
+        tokens_before = slot.tokens
+        self._slots.set_tokens(slot, round(self._estimate_tokens(prompt, known=None)))
+        was_refused = False
+        try:
             yield use
         except HostlerError:
-            # The worker refused the prompt, and so still has what it had.
-            held = slot.fingerprint
+            was_refused = True
             raise
         finally:
             slot.busy = False
-            self._slots.set_prompt(slot, held)
-            if held is prompt:
+            if was_refused:
+                # The worker still has what it had.
+                self._slots.set_tokens(slot, tokens_before)
+            else:
+                # This holds even if the client left, because the worker has read some or all of the prompt.
+                self._slots.set_prompt(slot, prompt)
                 slot.needs_saving = may_save
         if use.tokens is not None:
             self._count(slot, use.tokens)
@@ -129,12 +139,12 @@ class PromptCache:
         """Chooses the idle slot where the prompt overwrites the least.
 
         That is its conversation's own, or else an empty one, or else the least recently used of those that are mostly
-        the start of this prompt, or else the least recently used of all.
+        a prefix of this prompt, or else the least recently used of all.
         """
         own = self._slot_of_conversation(prompt)
         if own:
             return own
-        oldest = self._slots.oldest_idle()
+        oldest = self._slots.oldest_idle()  # This is an empty slot if there is one.
         if oldest is None or oldest.fingerprint.size == 0:
             return oldest
         for slot in sorted(self._idle_related(prompt), key=lambda each: each.last_used):
@@ -145,18 +155,26 @@ class PromptCache:
     # Filling a slot, and saving slots
 
     async def _prepare(self, saver: SlotSaver, slot: Slot, prompt: PromptFingerprint) -> None:
-        """Makes room for the prompt in the KV pool, and restores the longest start of it that has been saved."""
-        with saver.excusing_silence():
+        """Makes room for the prompt in the KV pool, and restores the longest prefix of it that has been saved."""
+        with saver.pausing_watchdog():
             if prompt.continues(slot.fingerprint):
-                await self._make_room(saver, slot, self._estimate_tokens(prompt, counted=slot))
+                await self._make_room(saver, slot, self._estimate_tokens(prompt, known=slot))
                 return
-            entry = await self._find_saved_start(saver, slot, prompt)
-            await self._make_room(saver, slot, self._estimate_tokens(prompt, counted=entry))
+            entry = await self._find_saved_prefix(saver, slot, prompt)
+            await self._make_room(saver, slot, self._estimate_tokens(prompt, known=entry))
             if entry:
-                await saver.restore(slot.number, entry)
+                await self._restore(saver, slot, entry)
 
-    async def _find_saved_start(self, saver: SlotSaver, slot: Slot, prompt: PromptFingerprint) -> Entry | None:
-        """Returns the saved cache that holds the most of the prompt, if that is enough more than the slot has."""
+    async def _restore(self, saver: SlotSaver, slot: Slot, entry: Entry) -> None:
+        # Even a restore that fails may have emptied the engine's slot.
+        self._slots.empty(slot)
+        if await saver.restore(slot.number, entry):
+            self._slots.set_prompt(slot, entry.fingerprint)
+            self._slots.set_tokens(slot, entry.tokens)
+        self._slots.touch(slot)
+
+    async def _find_saved_prefix(self, saver: SlotSaver, slot: Slot, prompt: PromptFingerprint) -> Entry | None:
+        """Returns the saved cache that holds the most of the prompt, if restoring it spares enough prefill."""
         at_hand = prompt.shared_bytes(slot.fingerprint)
         if saver.layout.shares_prefixes:
             at_hand = self.shared_bytes(prompt)
@@ -175,12 +193,12 @@ class PromptCache:
                 best_gain = gain
         return best
 
-    def _estimate_tokens(self, prompt: PromptFingerprint, counted: Slot | Entry | None) -> float:
-        """Estimates a prompt's tokens. `counted` holds a start of it whose tokens are known."""
+    def _estimate_tokens(self, prompt: PromptFingerprint, known: Slot | Entry | None) -> float:
+        """Estimates a prompt's tokens. `known` holds a prefix of it, whose tokens the engine has counted."""
         tokens_per_byte = self._counted_tokens / self._counted_bytes if self._counted_bytes else 1 / BYTES_PER_TOKEN
-        if counted is None:
+        if known is None:
             return prompt.size * tokens_per_byte
-        return counted.tokens + max(prompt.size - counted.fingerprint.size, 0) * tokens_per_byte
+        return known.tokens + max(prompt.size - known.fingerprint.size, 0) * tokens_per_byte
 
     async def _make_room(self, saver: SlotSaver, slot: Slot, tokens: float) -> None:
         """Saves and erases idle slots, the least recently used first, until `slot` can have so many tokens in the pool.
@@ -193,10 +211,18 @@ class PromptCache:
             await self._save(saver, [victim])
             # A request may have taken it during the save.
             if victim.tokens and not victim.busy:
-                self._slots.empty(victim)
-                await saver.erase(victim.number)
+                await self._erase(saver, victim)
             if self._has_room(saver, slot, tokens):
                 return
+
+    async def _erase(self, saver: SlotSaver, slot: Slot) -> None:
+        self._slots.empty(slot)
+        # A request that took the slot now could have its own prompt erased.
+        slot.busy = True
+        try:
+            await saver.erase(slot.number)
+        finally:
+            slot.busy = False
 
     def _has_room(self, saver: SlotSaver, slot: Slot, tokens: float) -> bool:
         pool_tokens = saver.layout.pool_tokens

@@ -45,7 +45,7 @@ class SlotSaver:
         return self.layout.can_save and self._saved.limit > 0
 
     @contextmanager
-    def excusing_silence(self) -> Iterator[None]:
+    def pausing_watchdog(self) -> Iterator[None]:
         """Keeps the watchdog from taking the time in this block for a hang."""
         marker = OpenRequest(awaited=False)
         self._activity.open_requests.add(marker)
@@ -75,14 +75,17 @@ class SlotSaver:
             elif name:
                 self._saved.discard(name)
 
-    async def restore(self, slot: int, entry: Entry) -> None:
-        """Fills a slot from a saved cache. The file is deleted if it is damaged or may have broken the worker."""
+    async def restore(self, slot: int, entry: Entry) -> bool:
+        """Fills a slot from a saved cache, and says whether it could.
+
+        The file is deleted if it is damaged or may have broken the worker.
+        """
         try:
             async with asyncio.timeout(_RESTORE_SECONDS):
                 if await self._saved.is_intact(entry):
                     with self._linked(slot, entry.name) as filename:
                         await self._api.restore_slot(slot, filename)
-                    return
+                    return True
             self._saved.discard(entry.name)
         except (Declined, TimeoutError, OSError):
             # The engine had no room for it, or the disk is slow or failing. The file may do another time.
@@ -90,6 +93,7 @@ class SlotSaver:
         except Broken:
             self._saved.discard(entry.name)
         log.warning("%s could not restore a saved conversation, and reads it afresh", self.worker_name)
+        return False
 
     async def erase(self, slot: int) -> None:
         with suppress(Broken, TimeoutError):
