@@ -24,6 +24,11 @@ def test_a_full_model_does_not_hold_up_another():
     assert decide([waiter(group("a", 2)), waiter(group("b", 0))]) == ["1 to b0"]
 
 
+def test_a_request_that_must_be_alone_holds_up_only_one_replica():
+    a = group("a", 1, 1, replicas=2)
+    assert decide([waiter(a, alone=True), waiter(a)]) == ["1 to a1"]
+
+
 def test_a_running_variant_beats_a_preferred_one_and_a_server_gets_no_bonus():
     assert decide([waiter(group("a"), group("b", 0, rank=1))]) == ["0 to b0"]
     assert decide([waiter(group("a"), group("b", 0, rank=1, attached=True))]) == ["start a"]

@@ -11,7 +11,7 @@ prompt, adds it to the batch or serves it alone, and puts these on the response 
     None                        at the end
     an exception                if the request has failed
 
-mlx-lm has no hooks, so Hostler overrides or replaces the names in `_SEAMS`:
+mlx-lm 0.32 has no hooks, so Hostler overrides or replaces the names in `_SEAMS`:
 
     _tokenize                   to prepare a request with Hostler's code, while an error still fails only that request
     _make_sampler               to use the sampler that was prepared
@@ -52,7 +52,7 @@ It returns a tuple whose first item is the prompt's tokens, and whose last is th
 
 
 def missing_seams() -> list[str]:
-    """The names that this file relies on and the installed mlx-lm lacks."""
+    """The names in `_SEAMS` that the installed mlx-lm lacks. It can't tell whether the others have changed."""
     missing = []
     for owner, names in _SEAMS.items():
         missing += [name for name in names if not hasattr(owner, name)]
@@ -138,7 +138,10 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
     """mlx-lm's `ResponseGenerator` with Hostler's changes. A process can have only one, since it patches mlx-lm."""
 
     def __init__(self, provider: Any, max_cache_bytes: int, shared_step_size: int) -> None:
-        """Starts the thread, which begins by loading the model."""
+        """Starts the thread, which begins by loading the model.
+
+        `shared_step_size` is the most tokens in a step of prefill while other requests are decoding.
+        """
         self.loaded = Event()
         server._make_sampler = lambda submission, tokenizer: submission.sampler
         server._make_logits_processors = lambda submission: submission.logits_processors
@@ -150,7 +153,7 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
 
     @property
     def concurrency(self) -> int:
-        """How many requests it runs at once. It can't batch some models, nor with a quantised KV cache."""
+        """How many requests it runs at once. mlx-lm can't batch some models, or any with a quantised KV cache."""
         can_batch = self.model_provider.is_batchable and self.cli_args.kv_bits is None
         return int(self.cli_args.decode_concurrency) if can_batch else 1
 

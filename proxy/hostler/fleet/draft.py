@@ -85,12 +85,12 @@ class Draft:
             waiting_since = None
             if variant.footprint.each > self.snapshot.budget - reserved_bytes(self.snapshot.groups):
                 return False
-        elif self.blocked_by_pinned(group):
+        elif self.pinned_memory_error(group):
             return False
         self.start_requests.append(StartRequest(group, waiting_since))
         return True
 
-    def blocked_by_pinned(self, group: WorkerGroup) -> HostlerError | None:
+    def pinned_memory_error(self, group: WorkerGroup) -> HostlerError | None:
         """Returns the error for a variant that can't start even if every worker that may be evicted is."""
         pinned = [other for other in self.snapshot.groups if other is not group and other.variant.settings.pinned]
         held = sum(other.variant.footprint.of(other.staying) for other in pinned)

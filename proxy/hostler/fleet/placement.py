@@ -1,4 +1,11 @@
-"""The first step of a plan: where one waiting request goes. The rules are at the top of scheduler.py."""
+"""The first step of a plan: where one waiting request goes. All the scheduler's rules are at the top of scheduler.py.
+
+A *waiter* is a request in the queue, and its *groups* are the workers of each variant that could serve it. It is
+admitted to the worker that holds its conversation, if there is one. Otherwise its groups are sorted into *tiers*, by
+how soon they could serve it and then by preference, and the tiers are tried in turn. In each, it is admitted to a
+worker that has room, or else *promised* a place on a worker that is loading or that this plan asks for. A promise only
+keeps later waiters from counting on the same place: the waiter stays in the queue, and the next plan starts anew.
+"""
 
 import math
 from enum import IntEnum
@@ -10,16 +17,17 @@ from .draft import Draft
 from .states import LEAVING, State, Worker, WorkerGroup
 from .tickets import Grant, Waiter
 
-# One request that crashes workers must not cost the others a long backoff.
+# In seconds. One request that crashes workers must not cost the others a long backoff.
 _LONGEST_WAIT_AFTER_CRASH = 2
 _USUAL_PREFILL = 0.002  # The seconds for each token, until a variant has been measured.
+# A worker is CHECKING while a probe decides whether it is sound, so it is about to be either ready or gone.
 _SOON_READY = (State.STARTING, State.CHECKING)
 _MAY_LEAVE = (State.CHECKING, *LEAVING)
 
 _OUTDATED = HostlerError(503, "no_worker", "The model changed. Try again.", Culprit.NOBODY, Retry.AFRESH, retry_after=1)
 
 _Preference = tuple[float, int]
-"""The order of variants that are equally ready. A lower one is better."""
+"""A variant's measured seconds for a typical request, and its place in `prefer`. A lower one is better."""
 
 
 class _Readiness(IntEnum):
@@ -36,9 +44,10 @@ def place(draft: Draft, waiter: Waiter) -> None:
     if any(group.retired for group in waiter.groups):
         draft.actions.append(Reject(waiter, _OUTDATED))
         return
-    # A waiter would fare no better than an earlier one for the same variants. Skipping it keeps long queues cheap.
-    is_ordinary = not waiter.ticket.avoided_workers
-    if is_ordinary and waiter.groups in draft.full:
+    # If an earlier waiter for the same groups found no room, this one won't either. Skipping it keeps long queues
+    # cheap. That holds only between waiters that would take any free place.
+    takes_any_place = not (waiter.ticket.avoided_workers or waiter.ticket.alone)
+    if takes_any_place and waiter.groups in draft.full:
         return
     if _follow_cache(draft, waiter):
         return
@@ -51,11 +60,11 @@ def place(draft: Draft, waiter: Waiter) -> None:
         reason = _reason(waiter, groups[0], len(workers), spilled=position > 0)
         if _admit_to_best(draft, waiter, workers, reason):
             return
-        # A full variant spills onto what is there already, but never loads the model a second way.
-        may_wait_here = position == 0 or readiness <= _Readiness.STARTING
-        if may_wait_here and any(_promise(draft, waiter, group) for group in groups):
+        # Only the best tier may be loaded from cold. Overflow is no reason to load another variant of the same model.
+        may_get_new_worker = position == 0 or readiness <= _Readiness.STARTING
+        if may_get_new_worker and any(_promise(draft, waiter, group) for group in groups):
             return
-    if is_ordinary:
+    if takes_any_place:
         draft.full.add(waiter.groups)
 
 
@@ -107,7 +116,8 @@ def _readiness(draft: Draft, waiter: Waiter, group: WorkerGroup) -> _Readiness |
     workers = [worker for worker in group.workers if worker not in waiter.ticket.avoided_workers]
     for worker in workers:
         if worker.state is State.CHECKING or _is_in_rotation(draft, worker):
-            # An attached server is always up, so that must not put it ahead of a preferred variant that is cold.
+            # An attached server is always running. It ranks with the cold variants, so that `prefer` decides between
+            # it and them. Otherwise a preferred variant of this machine would never be loaded.
             return _Readiness.RUNNING if variant.managed else _Readiness.COLD
     if any(worker.state is State.STARTING for worker in workers):
         return _Readiness.STARTING
@@ -125,7 +135,7 @@ def _could_start(draft: Draft, waiter: Waiter, group: WorkerGroup) -> bool:
     if group.start_error and (draft.now < group.backoff_until or group.failed_at >= waiter.ticket.arrived):
         return False
     sure_to_stay = sum(1 for worker in group.workers if worker.state not in _MAY_LEAVE)
-    return sure_to_stay < variant.settings.replicas and not draft.blocked_by_pinned(group)
+    return sure_to_stay < variant.settings.replicas and draft.pinned_memory_error(group) is None
 
 
 def _preference(waiter: Waiter, group: WorkerGroup) -> _Preference:
@@ -149,7 +159,11 @@ def _is_in_rotation(draft: Draft, worker: Worker) -> bool:
 
 
 def _admit_to_best(draft: Draft, waiter: Waiter, workers: list[Worker], reason: str) -> bool:
-    """Admits a waiter to the least loaded of these workers that has room, and says whether one had."""
+    """Admits a waiter to the least loaded of these workers that has room, and says whether one had.
+
+    A waiter that must be alone reserves that worker, and is admitted once it is empty. From then on the worker is
+    exclusive. Nobody else is admitted to a reserved or an exclusive worker.
+    """
     ticket = waiter.ticket
     candidates = [
         worker
@@ -182,7 +196,8 @@ def _promise(draft: Draft, waiter: Waiter, group: WorkerGroup) -> bool:
     coming += sum(concurrency - worker.in_flight for worker in group.workers if worker.state in _SOON_READY)
     promised = draft.promised.get(group, 0)
     if promised >= coming:
-        # Requests that are left over from before a drain count from the drain, or they would undo the swap at once.
+        # If this group has just been evicted, its older waiters count their wait from that. Otherwise they would be
+        # overdue already, and would at once evict the model that took its memory.
         waiting_since = max(waiter.ticket.arrived, group.drained_at)
         not_before = group.backoff_until
         if not group.start_error:
@@ -205,7 +220,7 @@ def _last_resort(draft: Draft, waiter: Waiter) -> None:
 
 def _why_no_worker(draft: Draft, waiter: Waiter) -> HostlerError:
     for group in waiter.groups:
-        error = group.start_error or draft.blocked_by_pinned(group)
+        error = group.start_error or draft.pinned_memory_error(group)
         if error:
             return error
     message = f"{waiter.groups[0].variant.model} has no worker left to try."

@@ -3,6 +3,8 @@
 An evicted worker frees its memory only when it has exited, which may be after a long reply. So there are two accounts.
 The memory that will be free once all who are leaving have exited decides whether more must leave. The memory that is
 free now decides whether a worker can start yet.
+
+A start request is *overdue* once it has waited for `swap_after`. Until then, only idle workers leave for it.
 """
 
 import math
@@ -14,7 +16,7 @@ from .draft import Draft, StartRequest, reserved_bytes
 from .states import LEAVING, SERVING, State, Worker, WorkerGroup
 
 _GAP_BETWEEN_REQUESTS = 0.25  # In seconds. A client that sends one request after another is back within this time.
-_EVICTABLE = (*SERVING, State.CHECKING)  # A worker that is still loading is never evicted.
+_EVICTABLE = (*SERVING, State.CHECKING)  # A worker that is still loading is never evicted for another.
 
 
 class Room:
@@ -26,8 +28,9 @@ class Room:
         self._workers_now = Counter({group: len(group.workers) for group in groups})
         self._workers_later = Counter({group: group.staying for group in groups})
         self._free_now = draft.snapshot.budget - reserved_bytes(groups)
+        # This goes below zero when an overdue request claims memory that nobody can be evicted for yet.
         self._free_later = draft.snapshot.budget - _bytes_of(self._workers_later)
-        self._leaving: set[Worker] = set()  # By this plan.
+        self._leaving: set[Worker] = set()  # The workers that this plan stops or evicts.
         for action in draft.actions:
             if isinstance(action, Stop) and action.worker.state not in LEAVING:
                 self._count_as_leaving(action.worker)
@@ -44,8 +47,10 @@ class Room:
         cost_now = _cost_of_one_more(group, self._workers_now[group])
         cost_later = _cost_of_one_more(group, self._workers_later[group])
         actions: list[Action] = []
-        if cost_now and cost_later > self._free_later:
+        holds_memory = cost_now > 0
+        if holds_memory and cost_later > self._free_later:
             if request.waiting_since is None:
+                # No request waits for this worker, so nobody is evicted for it.
                 return []
             is_overdue = self._draft.is_due(request.waiting_since + self._draft.snapshot.swap_after)
             victims = self._choose_victims(request, cost_later - self._free_later, request.waiting_since, is_overdue)
@@ -58,7 +63,7 @@ class Room:
         self._workers_later[group] += 1
         self._free_later -= cost_later
         # It must fit now, and must not take what an earlier request is waiting for.
-        if cost_now == 0 or (cost_now <= self._free_now and self._free_later >= 0):
+        if not holds_memory or (cost_now <= self._free_now and self._free_later >= 0):
             self._workers_now[group] += 1
             self._free_now -= cost_now
             actions.append(Start(group))
@@ -66,14 +71,15 @@ class Room:
 
     def _choose_victims(self, request: StartRequest, shortfall: int, since: float, is_overdue: bool) -> list[Worker]:
         """Chooses whom to evict: idle before busy, the least recently used first, and none unless that is enough."""
-        is_busy = {}
-        for worker in self._evictable_for(request.group):
+        idle = []
+        busy = []
+        for worker in sorted(self._evictable_for(request.group), key=lambda each: each.last_used):
             if not self._is_busy(worker, since):
-                is_busy[worker] = False
+                idle.append(worker)
             elif is_overdue and self._has_had_its_turn(worker):
-                is_busy[worker] = True
+                busy.append(worker)
         victims: list[Worker] = []
-        for worker in sorted(is_busy, key=lambda each: (is_busy[each], each.last_used)):
+        for worker in idle + busy:
             victims.append(worker)
             if self._freed_by(victims) >= shortfall:
                 return self._without_needless(victims, shortfall)
@@ -96,7 +102,7 @@ class Room:
         return worker.last_used > since and not self._draft.is_due(worker.last_used + _GAP_BETWEEN_REQUESTS)
 
     def _has_had_its_turn(self, worker: Worker) -> bool:
-        """A busy worker stays for `swap_after` from its load. Otherwise each load could serve only one batch."""
+        """Says whether a worker has been ready for `swap_after`. Two busy models would else swap after every batch."""
         return self._draft.is_due((worker.ready_at or 0) + self._draft.snapshot.swap_after)
 
     def _without_needless(self, victims: list[Worker], shortfall: int) -> list[Worker]:

@@ -2,18 +2,19 @@
 
 The rules, in the order in which `next_try` applies them:
 
-1. Three failures cost no try, because they say nothing against the request:
-   - The catalog changed while it waited.
+1. Three kinds of failure cost no try, because they say nothing against the request:
+   - The catalog changed while it waited in the queue (`Retry.AFRESH`).
    - A command or a server refused its large token limit. It is sent again without one.
-   - Only workers that failed it in mid-reply are left. They get it again.
+   - The scheduler has no worker for it but those that failed it in mid-reply. They get it again.
 2. An error that no other try could mend goes to the client.
 3. Once the client has been sent output, another try must resume that reply. If that would be unsound, it ends there.
-4. A request has three tries in all, so one that kills workers kills three at most.
+4. A request has three tries in all, so one that kills workers kills three at most. A try counts even if the scheduler
+   rejected it.
 5. If a worker's KV pool was full, the next try has a worker to itself.
 6. Otherwise the next try avoids the worker that failed. If the variant can't do what is asked, it avoids the variant,
-   and if the prompt was too long, also every variant with no more context.
-7. If workers that Hostler started keep failing it, the last try has a worker to itself. Then it can't harm other
-   requests if it is the cause, and none can harm it if it isn't.
+   and if the prompt was too long, also every variant whose context is no larger.
+7. If the last try but one failed by the fault of a worker that Hostler started, the last has a worker to itself. Then
+   it can't harm other requests if it is the cause, and none can harm it if it isn't.
 """
 
 from collections.abc import Sequence
@@ -62,12 +63,14 @@ def next_try(state: RetryState, failure: Failure) -> RetryState:
         return state
     if not state.without_limit and _refused_token_limit(failure):
         return replace(state, without_limit=True)
-    if failure.worker is None and error.retry and state.avoided_workers & state.failed_mid_reply:
+    no_worker_left = failure.worker is None and error.retry is not None
+    if no_worker_left and state.avoided_workers & state.failed_mid_reply:
         return replace(state, avoided_workers=state.avoided_workers - state.failed_mid_reply)
 
-    # Why a worker failed tells the client more than that no worker is left.
-    is_more_telling = failure.worker is not None or state.error is None
-    reported = _without_traceback(error if is_more_telling else state.error or error)
+    reported = _without_traceback(error)
+    if failure.worker is None and state.error:
+        # Why an earlier worker failed tells the client more than that the scheduler has no other.
+        reported = state.error
     state = replace(state, failed_tries=state.failed_tries + 1, error=reported)
     if error.retry is None:
         raise _without_traceback(reported)
@@ -101,8 +104,10 @@ def variants_to_try(state: RetryState, candidates: list[Variant]) -> list[Varian
 
 def _refused_token_limit(failure: Failure) -> bool:
     """Some servers refuse a limit that their context has no room for, and quote it. Without one, they use what fits."""
-    # Hostler fits the limit to an engine's context itself.
-    if failure.worker is None or failure.worker.variant.info or failure.error.worker_status != 400:
+    if failure.worker is None or failure.error.worker_status != 400:
+        return False
+    # Only an engine's variant has its model's header, and Hostler fits the limit to an engine's context itself.
+    if failure.worker.variant.info:
         return False
     return any(limit >= _LARGE_LIMIT and str(limit) in failure.error.message for limit in failure.token_limits)
 
@@ -110,7 +115,8 @@ def _refused_token_limit(failure: Failure) -> bool:
 def _avoiding(state: RetryState, worker: Worker, error: HostlerError) -> RetryState:
     variant = worker.variant
     state = replace(state, avoided_workers=state.avoided_workers | {worker})
-    if error.worker_status == 200:
+    had_begun_its_reply = error.worker_status == 200
+    if had_begun_its_reply:
         state = replace(state, failed_mid_reply=state.failed_mid_reply | {worker})
     if error.retry in (Retry.OTHER_VARIANT, Retry.LARGER):
         state = replace(state, unable_variants=(*state.unable_variants, variant))
