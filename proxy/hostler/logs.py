@@ -8,7 +8,6 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
 _MAX_OWN_LINES = 500
@@ -68,18 +67,12 @@ journal = Journal()
 def write_line(level: str, line: str, model: str = "") -> None:
     """Writes a line to the journal and to stderr. The caller must have made it printable.
 
-    Requests are logged straight through this, because `logging` would add a fifth to the cost of each.
+    Requests are logged straight through this, because `logging` would add a twentieth to the cost of each.
     """
     journal.add(model, level, line)
     # A full disk must not fail a request.
     with suppress(OSError):
-        sys.stderr.write(f"{_timestamp(int(time.time()))} {level} {line}\n")
-
-
-@lru_cache(maxsize=1)
-def _timestamp(second: int) -> str:
-    """Formats a time for the log. The cache lets all the lines of one second share the work."""
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+        sys.stderr.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {line}\n")
 
 
 class _Handler(logging.Handler):

@@ -67,10 +67,9 @@ class Metrics:
             retries=self._counter("retries", "Tries that failed here and were made again"),
             resumes=self._counter("resumes", "Streams that broke here and were continued"),
         )
-        requests = self._counter("requests", "Finished requests", (*_VARIANT_LABELS, "api", "outcome"))
+        self._requests = self._counter("requests", "Finished requests", (*_VARIANT_LABELS, "api", "outcome"))
         # Looking a series up by its labels costs more than counting does.
         self._series = cache(families.labelled)
-        self._requests = cache(requests.labels)
         self._starts = self._counter("worker_starts", "Worker processes started")
         self._failures = self._counter("worker_failures", "Workers that crashed, hung or could not start")
         self._evictions = self._counter("evictions", "Workers that had to make room for another model")
@@ -84,7 +83,7 @@ class Metrics:
 
     def request_finished(self, record: RequestRecord) -> None:
         last_try = record.last_try
-        self._requests(record.model, last_try.format if last_try else "", record.api, record.outcome).inc()
+        self._requests.labels(record.model, last_try.format if last_try else "", record.api, record.outcome).inc()
         if last_try is None:
             return
         for failed, following in pairwise(record.tries):

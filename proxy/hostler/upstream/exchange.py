@@ -162,10 +162,7 @@ class Exchange:
         chunk = self._reader.read(members)
         if chunk is None:
             return
-        # Nearly every chunk only adds text to a choice that has begun, and tells nothing new.
-        is_more_text = chunk.text and self._first_output_at and 0 in self._finished
-        if chunk.usage or not is_more_text:
-            self._note(chunk)
+        self._note(chunk)
         chunks.append(chunk)
 
     def _note(self, chunk: Chunk) -> None:

@@ -1,15 +1,10 @@
 """Parses server-sent events, whichever line endings they use and wherever the network splits them."""
 
-import re
 from codecs import BOM_UTF8
 
 from .connection import Broken
 
 MAX_EVENT_BYTES = 16 * 2**20
-_CR = ord("\r")
-
-# Matches whole events that are each a single `data:` line, which is how nearly all of a stream arrives.
-_ONE_LINE_EVENTS = re.compile(rb"data: (.*+(?:\n\ndata: .*+)*+)\n\n")
 
 Event = tuple[bytes, bytes]
 """An event's name, which is usually empty, and its data."""
@@ -22,7 +17,6 @@ class EventParser:
         self._partial_line = bytearray()  # The start of a line whose end has not arrived.
         self._after_cr = False  # The last byte was a CR, so an LF that comes next belongs to the same line ending.
         self._at_first_line = True  # The first line may begin with a byte order mark.
-        self._between_events = True  # Nothing is left over from earlier data.
         # These describe the event that is being read.
         self._name = b""
         self._data_lines: list[bytes] = []
@@ -30,13 +24,6 @@ class EventParser:
 
     def feed(self, data: bytes) -> list[Event]:
         """Takes the stream's next bytes, and returns the events that they complete."""
-        # This is the fast path, which needs no loop over the lines.
-        if self._between_events and _CR not in data:
-            match = _ONE_LINE_EVENTS.fullmatch(data)
-            if match:
-                self._at_first_line = False
-                return [(b"", payload) for payload in match[1].split(b"\n\ndata: ")]
-
         events = []
         for line in self._complete_lines(data):
             if not line:
@@ -58,7 +45,6 @@ class EventParser:
                 events.append((field, value))
         if self._size + len(self._partial_line) > MAX_EVENT_BYTES:
             raise Broken(f"sent an event of over {MAX_EVENT_BYTES:,} bytes")
-        self._between_events = not (self._partial_line or self._data_lines or self._name or self._after_cr)
         return events
 
     def _complete_lines(self, data: bytes) -> list[bytes]:

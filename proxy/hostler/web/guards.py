@@ -6,7 +6,6 @@ import re
 import socket
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from functools import lru_cache
 
 from starlette.types import Message, Send
 
@@ -33,8 +32,6 @@ class Guards:
         self._host_patterns = [_host_name(host) for host in hosts]
         self._origin_patterns = [origin.lower() for origin in settings.allowed_origins]
         self._keys = [key.encode() for key in settings.api_keys]
-        # Nearly every request has the same Host header, so the verdicts are cached.
-        self._is_allowed_host = lru_cache(maxsize=64)(self._match_host)
 
     def check_source(self, headers: Mapping[bytes, bytes]) -> None:
         """Refuses a request whose Host or Origin is not allowed.
@@ -69,7 +66,7 @@ class Guards:
             message = "A valid key is needed. Send one of `api_keys` as `Authorization: Bearer KEY` or `x-api-key`."
             raise HostlerError(401, "invalid_api_key", message)
 
-    def _match_host(self, host: str) -> bool:
+    def _is_allowed_host(self, host: str) -> bool:
         """Whether a Host header is allowed. Any IP address is, because DNS rebinding needs a name."""
         name = _host_name(host)
         try:

@@ -3,18 +3,15 @@
 A request's *head* is its request line and its headers. httptools calls the `on_` methods as it parses.
 """
 
-import asyncio
 import fcntl
 import logging
 import socket
 import sys
 import termios
-import weakref
 from http import HTTPStatus
-from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ..dialects import DEFAULT
 from ..errors import HostlerError
@@ -31,28 +28,6 @@ _TOO_LARGE = HostlerError(
 _NOT_HTTP = HostlerError(
     400, "invalid_request", "That is not an HTTP/1.1 request. Hostler speaks http://, not https://."
 )
-
-
-class _CorkedTransport:
-    """A transport that holds a reply's head back, and sends it together with the start of the body.
-
-    That saves both ends a system call. After that write it gives the request's cycle its real transport back.
-    """
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle = weakref.proxy(cycle)  # The cycle refers to this object, so a strong reference would be circular.
-        self._transport = cycle.transport
-        self._head = b""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if self._head:
-            self._cycle.transport = self._transport
-            self._transport.write(self._head + data)
-        else:
-            self._head = data
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -105,8 +80,6 @@ class LimitedProtocol(HttpToolsProtocol):
         self._in_head = False
         self._head_bytes = 0
         super().on_headers_complete()
-        if self.scope["method"] == "POST" and not self.expect_100_continue:
-            self.cycle.transport = cast(asyncio.Transport, _CorkedTransport(self.cycle))
 
     def on_message_complete(self) -> None:
         if self._in_head:

@@ -1,7 +1,6 @@
 """Puts the parts together, and serves until a signal asks Hostler to stop."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -71,8 +70,6 @@ async def serve(
         host.notify("READY=1")
         await inventory.start()
         on_ready(inventory.catalog)
-        # Otherwise each full collection would walk through every imported module again.
-        gc.freeze()
         await fleet.saved_caches.trim()
         await reloader.run(adopt)
 
