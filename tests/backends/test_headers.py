@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hostler_backends.models import describe
 from hostler_backends.models.gguf import describe_gguf
 from hostler_backends.models.gguf_header import TENSOR_TYPES
-from hostler_backends.models.info import ModelError
+from hostler_backends.models.info import ModelError, Task
 from hostler_backends.models.memory import kv_cache_bytes
 from hostler_backends.models.mlx import describe_mlx
 from hostler_backends.models.quantization import explain
@@ -94,6 +94,15 @@ def test_what_a_model_is_for(tmp_path):
     )
     assert describe(files.mlx(tmp_path / "f", vision_config={}, text_config={"max_position_embeddings": 9})).vision
     assert describe(tmp_path / "f").context_length == 9
+
+
+def test_a_task_overrides_the_header(tmp_path):
+    decoder = files.gguf(tmp_path / "a")
+    assert [describe(decoder, task=task).task for task in (None, Task.EMBED, None)] == ["chat", "embed", "chat"]
+    odd = files.mlx(tmp_path / "b", architectures=["LlamaForTokenClassification"])
+    with pytest.raises(ModelError, match="LlamaForTokenClassification"):
+        describe(odd)
+    assert describe(odd, task=Task.CHAT).task == "chat"
 
 
 def test_recommended_sampling_values(tmp_path):

@@ -74,6 +74,13 @@ def test_a_variant_overrides_its_model_which_overrides_the_defaults(read):
     assert values == [(3, 3, 64), (2, 3, 64)]
 
 
+def test_task_and_wired(read):
+    variants = read("models: {m: {task: Embed, variants: [a, {source: b, wired: no}]}}").models["m"].variants
+    assert [(each.task, each.wired) for each in variants] == [("embed", True), ("embed", False)]
+    with pytest.raises(ConfigError, match="'speak' is not a choice here"):
+        read("models: {m: {source: a, task: speak}}")
+
+
 def test_nothing_is_silently_retyped(read, tmp_path):
     settings = read(
         "api_keys: 0123\nmodels:\n  1.10: {source: ./no, aliases: yes, args: [on, 1e3, 010], env: {A: 1.0}}"

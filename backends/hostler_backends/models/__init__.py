@@ -11,18 +11,19 @@ from .mlx import describe_mlx
 from .projector import projector_beside, projector_bytes
 
 
-def describe(path: Path, projector: Path | None = None) -> ModelInfo:
+def describe(path: Path, projector: Path | None = None, task: Task | None = None) -> ModelInfo:
     """Describes the GGUF file or the MLX folder at this path.
 
     A file's name doesn't matter: Ollama's GGUF files have no suffix. Files that haven't changed are not read again.
     Without a `projector`, a GGUF chat model gets the one that lies beside it, if there is one.
+    A `task` overrides what the headers say that the model is for.
     """
     try:
         if not (path.is_dir() or path.is_file()):
             raise ModelError(
                 f"{path} doesn't exist. Name a GGUF file, an MLX folder or a Hugging Face repo (org/name)."
             )
-        info = _describe_cached(path, _file_versions(path))
+        info = _describe_cached(path, task, _file_versions(path))
         if isinstance(info, str):
             raise ModelError(info)
         return _with_projector(info, projector)
@@ -38,14 +39,14 @@ def _file_versions(path: Path) -> frozenset[tuple[int, int, int]]:
 
 
 @lru_cache(maxsize=4096)
-def _describe_cached(path: Path, file_versions: object) -> ModelInfo | str:
+def _describe_cached(path: Path, task: Task | None, file_versions: object) -> ModelInfo | str:
     """The model's description, or the message that says why it can't be used.
 
     `file_versions` is only there to be part of the cache's key. A failure is returned because `lru_cache` doesn't
     remember exceptions, and a broken file would be read again at every scan.
     """
     try:
-        return describe_mlx(path) if path.is_dir() else describe_gguf(path)
+        return describe_mlx(path, task) if path.is_dir() else describe_gguf(path, task)
     except ModelError as error:
         return str(error)
 

@@ -28,8 +28,8 @@ _SAMPLING_KEYS = {
 }
 
 
-def describe_gguf(path: Path) -> ModelInfo:
-    """Describes a GGUF model, given any one of its files."""
+def describe_gguf(path: Path, task: Task | None = None) -> ModelInfo:
+    """Describes a GGUF model, given any one of its files. A `task` overrides the header's."""
     files = shards(path)
     # The first shard holds the model's metadata, and each shard lists only its own tensors.
     header = read_header(files[0])
@@ -47,7 +47,7 @@ def describe_gguf(path: Path) -> ModelInfo:
         path=files[0],
         format=Format.GGUF,
         architecture=hyperparameters.architecture,
-        task=_task(hyperparameters, tensors),
+        task=task or _task(hyperparameters, tensors),
         quantization=_quantization(files[0], header, shares),
         context_length=hyperparameters.number("context_length") or None,
         shape=shape_of(header, tensors),

@@ -98,6 +98,7 @@ class ModelInfo:
     vision: bool = False
     projector: Path | None = None
     projector_bytes: int = 0
+    notices: tuple[str, ...] = ()  # what is wrong with its optional files, in whole sentences; it runs without them
 
     @property
     def thinks(self) -> bool:

@@ -22,15 +22,17 @@ _DEFAULT_BITS = 4
 _DEFAULT_GROUP_SIZE = 64
 
 
-def describe_mlx(folder: Path) -> ModelInfo:
-    """Describes the model in a folder."""
+def describe_mlx(folder: Path, task: Task | None = None) -> ModelInfo:
+    """Describes the model in a folder. A `task` overrides the config's."""
     config = read_json(folder / "config.json")
     if not config:
         raise ModelError(f"{folder} has no config.json. Name an MLX or safetensors folder, or a GGUF file.")
     # A multimodal model keeps the dimensions of its language model in a section of their own.
     text_config = {**config, **_section(config, "text_config")}
 
-    task = _task(folder, config, text_config)
+    if layer_count(text_config) > MAX_LAYERS:
+        raise ModelError(f"{folder} is corrupt: its config claims {layer_count(text_config):,} layers.")
+    task = task or _task(folder, config, text_config)
     tensors = read_tensors(folder)
     if not any((folder / name).exists() for name in _TOKENIZER_FILES):
         raise ModelError(f"{folder} has no tokenizer files. Download the rest of the model.")
@@ -73,7 +75,7 @@ def _task(folder: Path, config: Config, text_config: Config) -> Task:
     """What the model is for, judged mostly by its transformers class. It raises for what is no language model."""
     classes = config.get("architectures")
     class_name = str(classes[0]) if isinstance(classes, list) and classes else ""
-    has_layers = 0 < layer_count(text_config) <= MAX_LAYERS
+    has_layers = layer_count(text_config) > 0
     has_vocabulary = first_number(text_config, "vocab_size") > 0
 
     if has_layers and has_vocabulary and not config.get("is_encoder_decoder"):

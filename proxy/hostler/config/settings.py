@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from hostler_backends.engines import ENGINES
-from hostler_backends.models.info import Format
+from hostler_backends.models.info import Format, Task
 from hostler_backends.models.source import Source
 
 from . import amounts, shell, types
@@ -23,10 +23,12 @@ class Tuning:
     """The settings that a variant inherits from its model and from `defaults`."""
 
     engine: Annotated[str | None, types.one_of(ENGINES)] = None
+    task: Annotated[Task | None, types.task] = None
     context: Annotated[int | None, amounts.or_auto(amounts.whole(16, 2**24))] = None
     replicas: Annotated[int, amounts.whole(1, 64)] = 1
     parallel: Annotated[int | None, amounts.or_auto(amounts.whole(1, 4096))] = None
     kv_bits: Annotated[int | None, types.kv_bits] = None
+    wired: Annotated[bool, types.flag] = True
     preload: Annotated[bool, types.flag] = False
     pinned: Annotated[bool, types.flag] = False
     idle_unload: Annotated[float, amounts.timeout] = 15 * 60

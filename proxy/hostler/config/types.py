@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from hostler_backends.models.info import Format
+from hostler_backends.models.info import Format, Task
 from hostler_backends.models.source import Source, parse_source
 
 from .document import Value, suggest
@@ -81,6 +81,10 @@ def kv_bits(value: Value) -> int:
 
 def model_format(value: Value) -> Format:
     return Format(_allowed_word(value, value.text(), list(Format)))
+
+
+def task(value: Value) -> Task:
+    return Task(_allowed_word(value, value.text(), list(Task)))
 
 
 def preference(value: Value) -> tuple[str, ...]:
