@@ -149,7 +149,6 @@ def test_models_says_what_is_served_whether_it_fits_and_what_was_skipped(lab, ho
     files.gguf(mine / "flux.gguf", "flux", block_count=None)
     files.gguf(mine / "Taken-Q8_0.gguf")
     files.gguf(mine / "huge.gguf", tensors={"a": ("Q8_0", 2**16, 2**16)})
-    files.mlx(mine / "awq", quantization_config={"quant_method": "awq"})
     files.mlx(mine / "whisper", architectures=["WhisperForConditionalGeneration"], is_encoder_decoder=True)
     (snapshot(home, "a/begun").parents[1] / "blobs/1.incomplete").touch()
     ollama(home, "pulling:1b", model=None)
@@ -177,7 +176,6 @@ def test_models_says_what_is_served_whether_it_fits_and_what_was_skipped(lab, ho
         "mmproj-F16.gguf": "projector",
         "lora.gguf": "adapter",
         "flux.gguf": "not a language model",
-        "awq": "for other engines",
         "whisper": "not a language model",
         "Taken-Q8_0.gguf": "configured model",
         "such": "can't be read",

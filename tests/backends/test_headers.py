@@ -21,7 +21,7 @@ from support import files
 
 
 @pytest.mark.parametrize("version", [2, 3])
-@pytest.mark.parametrize(("kind", "bits"), [("Q4_0", 4.5), ("Q8_0", 8.5), ("F16", 16)])
+@pytest.mark.parametrize(("kind", "bits"), [("Q4_0", 4.5), ("Q8_0", 8.5), ("F16", 16), ("F8_E4M3", 8)])
 def test_bits_per_weight_of_a_pure_gguf(tmp_path, version, kind, bits):
     info = describe(files.gguf(tmp_path / "m", tensors={"a": (kind, 64, 8), "b": (kind, 32)}, version=version))
     assert (info.parameters, info.bits_per_weight, info.quantization) == (544, bits, kind)
@@ -30,7 +30,18 @@ def test_bits_per_weight_of_a_pure_gguf(tmp_path, version, kind, bits):
 
 def test_the_table_of_tensor_types_agrees_with_the_gguf_package():
     theirs = {kind.value: (kind.name, *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.GGMLQuantizationType}
-    assert theirs == TENSOR_TYPES
+    # The released package is older than llama.cpp itself, so it may lack the newest types.
+    assert theirs.items() <= TENSOR_TYPES.items()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "bits", "words"),
+    [("Q2_0", "Q2_0", 2.25, "blocks of 64"), ("unknown", "TYPE99", 3, "doesn't know")],
+)
+def test_a_new_tensor_type_is_sized_and_not_refused(tmp_path, kind, name, bits, words):
+    info = describe(files.gguf(tmp_path / "m", tensors={"a": (kind, 64, 64), "b": (kind, 64, 8)}))
+    assert (info.quantization, info.bits_per_weight) == (name, bits)
+    assert words in explain(info)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ TENSOR_TYPES = {
     20: ("IQ4_NL", 32, 18), 21: ("IQ3_S", 256, 110), 22: ("IQ2_S", 256, 82), 23: ("IQ4_XS", 256, 136),
     24: ("I8", 1, 1), 25: ("I16", 1, 2), 26: ("I32", 1, 4), 27: ("I64", 1, 8), 28: ("F64", 1, 8),
     29: ("IQ1_M", 256, 56), 30: ("BF16", 1, 2), 34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66),
-    39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18),
+    39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36), 41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18),
+    43: ("F8_E4M3", 1, 1),
 }  # fmt: skip
 
 # The types of metadata values. Each type of number is given with its code in the `struct` module.
@@ -291,7 +292,7 @@ class _Parser:
                 size = entry.parameters // block_values * block_bytes
             else:
                 # The type is newer than the table. The tensor must fill the gap up to the next one.
-                type_name = f"type {entry.type_id}"
+                type_name = f"TYPE{entry.type_id}"
                 size = max(next_offset - entry.offset, 1)
             end = data_start + entry.offset + size
             if end > self._file_size:

@@ -115,7 +115,7 @@ class ModelInfo:
 
     @property
     def bits_per_weight(self) -> float:
-        return self.weights_bytes * 8 / self.parameters
+        return self.weights_bytes * 8 / max(self.parameters, 1)
 
 
 # Any key of a header may hold a value of any type. These functions take only what makes sense.
@@ -124,6 +124,11 @@ class ModelInfo:
 def as_text(value: object) -> str:
     """The value if it is a string, or else "". It is interned, because many models have the same long template."""
     return sys.intern(value) if isinstance(value, str) else ""
+
+
+def as_section(value: object) -> Mapping[str, object]:
+    """The value if it is a JSON object, or else an empty one."""
+    return value if isinstance(value, dict) else {}
 
 
 def as_count(value: object, default: int = 0) -> int:

@@ -1,96 +1,129 @@
-"""Describes an MLX or plain safetensors folder from its config and its tensors' headers."""
+"""Describes an MLX or plain safetensors folder from its config and its tensors' headers.
 
-from collections import defaultdict
+The description is a first guess, and refuses only what is plainly damaged or plainly no language model. mlx-lm fills
+in whatever a config leaves out, and learns new architectures and quantisations, so only it can say what it runs.
+"""
+
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from .info import MAX_LAYERS, Format, ModelError, ModelInfo, Share, Task, as_count, as_text, sampling_values
-from .json_file import read_json
+from .info import MAX_LAYERS, Format, ModelError, ModelInfo, Task, as_section, as_text, sampling_values
+from .json_file import read_json, read_optional_json
+from .mlx_quantization import quantization_of
 from .mlx_shape import Config, first_number, layer_count, shape_of
+from .names import task_in
 from .safetensors import Tensor, read_tensors
+from .source import folder_name
 
 _FLOAT_NAMES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}  # by safetensors dtype
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length")
 _MAX_TEMPLATE_CHARACTERS = 2**20
 
+# The files that sentence-transformers adds to a model. A conversion to MLX may keep any of them.
+_SENTENCE_TRANSFORMER_FILES = ("modules.json", "config_sentence_transformers.json", "1_Pooling")
+
 # How the names of transformers' classes end for models that generate text.
 _GENERATIVE_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-
-# MLX's defaults for a quantisation.
-_DEFAULT_BITS = 4
-_DEFAULT_GROUP_SIZE = 64
+_CLASS_WITH_HEAD = re.compile(r"For[A-Z]")  # as in BertForMaskedLM
 
 
 def describe_mlx(folder: Path, task: Task | None = None) -> ModelInfo:
     """Describes the model in a folder. A `task` overrides the config's."""
-    config = read_json(folder / "config.json")
-    if not config:
-        raise ModelError(f"{folder} has no config.json. Name an MLX or safetensors folder, or a GGUF file.")
-    # A multimodal model keeps the dimensions of its language model in a section of their own.
-    text_config = {**config, **_section(config, "text_config")}
-
-    if layer_count(text_config) > MAX_LAYERS:
-        raise ModelError(f"{folder} is corrupt: its config claims {layer_count(text_config):,} layers.")
-    task = task or _task(folder, config, text_config)
+    config = _read_config(folder)
+    task = task or _task(folder, config)
     tensors = read_tensors(folder)
     if not any((folder / name).exists() for name in _TOKENIZER_FILES):
         raise ModelError(f"{folder} has no tokenizer files. Download the rest of the model.")
-
-    # MLX writes `quantization`. A model that has only `quantization_config` was quantised for another engine.
-    quantization = _section(config, "quantization")
-    other_method = _section(config, "quantization_config").get("quant_method")
-    if other_method and not quantization:
-        raise ModelError(
-            f"{folder} is quantised with {other_method}, for other engines. Use an MLX or GGUF build of it."
-        )
-
-    shares = _shares(tensors, quantization)
-    if not any(share.parameters for share in shares.values()):
+    info = _describe(folder, config, task, tensors)
+    if not info.parameters:
         raise ModelError(f"{folder} holds no weights.")
+    return info
 
+
+def describe_mlx_config(folder: Path, task: Task | None = None) -> ModelInfo:
+    """Describes a model whose weights have not been downloaded. It has no tensors."""
+    config = _read_config(folder)
+    return _describe(folder, config, task or _task(folder, config), tensors={})
+
+
+def _read_config(folder: Path) -> Config:
+    config = read_json(folder / "config.json")
+    if not config:
+        raise ModelError(f"{folder} has no config.json. Name an MLX or safetensors folder, or a GGUF file.")
+    layers = layer_count(_text_config(config))
+    if layers > MAX_LAYERS:
+        raise ModelError(f"{folder} is corrupt: its config claims {layers:,} layers.")
+    return config
+
+
+def _text_config(config: Config) -> Config:
+    """The config of the language model. A multimodal model keeps that in a section of its own."""
+    return {**config, **as_section(config.get("text_config"))}
+
+
+def _describe(folder: Path, config: Config, task: Task, tensors: Mapping[str, Tensor]) -> ModelInfo:
+    text_config = _text_config(config)
     dtype = _float_dtype(tensors)
+    quantization, shares = quantization_of(folder, config, tensors)
+    recommended, notices = read_optional_json(
+        folder / "generation_config.json", loss="its sampling values and its stop tokens"
+    )
     return ModelInfo(
         path=folder,
         format=Format.MLX,
         architecture=str(config.get("model_type", "")),
         task=task,
-        quantization=_quantization_name(quantization) if quantization else _FLOAT_NAMES[dtype],
+        quantization=quantization or _FLOAT_NAMES[dtype],
         context_length=first_number(text_config, *_CONTEXT_KEYS) or None,
         shape=shape_of(text_config, value_bits=32 if dtype == "F32" else 16),
         tensors=shares,
-        sampling=sampling_values(read_json(folder / "generation_config.json")),
+        sampling=sampling_values(recommended),
         template=_chat_template(folder),
         vision="vision_config" in config,
+        notices=notices,
     )
 
 
-def _section(config: Config, key: str) -> Config:
-    """The object under this key. Anything else there counts as an empty one."""
-    value = config.get(key)
-    return value if isinstance(value, dict) else {}
-
-
-def _task(folder: Path, config: Config, text_config: Config) -> Task:
+def _task(folder: Path, config: Config) -> Task:
     """What the model is for, judged mostly by its transformers class. It raises for what is no language model."""
+    text_config = _text_config(config)
+    class_name = _class_name(config)
+    kind = class_name or as_text(config.get("model_type"))
+    if not kind:
+        raise ModelError(f"{folder} is not a language model: its config.json names no model type.")
+    refusal = ModelError(f"{folder} is not a language model: it is a {kind}.")
+    if config.get("is_encoder_decoder"):
+        raise refusal
+
+    if class_name.endswith("ForSequenceClassification") and len(as_section(text_config.get("id2label"))) == 1:
+        return Task.RERANK  # Its one label is the score of relevance.
+
+    # An embedding model or a reranker that was made from a chat model keeps that model's class.
+    named_task = task_in(folder_name(folder))
+    is_sentence_transformer = any((folder / name).exists() for name in _SENTENCE_TRANSFORMER_FILES)
+    if is_sentence_transformer:
+        return named_task or Task.EMBED
+    if class_name.endswith(_GENERATIVE_CLASSES):
+        return named_task or Task.CHAT
+
+    if _CLASS_WITH_HEAD.search(class_name):
+        raise refusal
+    if class_name.endswith("Model"):
+        # A class without a head gives vectors: BertModel those of text, and ViTModel those of images.
+        if not first_number(text_config, "vocab_size"):
+            raise refusal
+        return Task.EMBED
+    return named_task or Task.CHAT
+
+
+def _class_name(config: Config) -> str:
+    """The name of the model's class in transformers, or "" if the config gives none."""
     classes = config.get("architectures")
-    class_name = str(classes[0]) if isinstance(classes, list) and classes else ""
-    has_layers = layer_count(text_config) > 0
-    has_vocabulary = first_number(text_config, "vocab_size") > 0
-
-    if has_layers and has_vocabulary and not config.get("is_encoder_decoder"):
-        is_sentence_transformer = (folder / "modules.json").exists() and (folder / "1_Pooling").exists()
-        if is_sentence_transformer:
-            return Task.EMBED
-        if not class_name or class_name.endswith(_GENERATIVE_CLASSES):
-            return Task.CHAT
-        if class_name.endswith("ForSequenceClassification") and len(_section(text_config, "id2label")) == 1:
-            return Task.RERANK  # its one label is the score of relevance
-        if class_name.endswith("Model"):
-            return Task.EMBED  # a class without a head, such as BertModel
-
-    kind = class_name or config.get("model_type", "nameless")
-    raise ModelError(f"{folder} is not a language model: it is a {kind}.")
+    if isinstance(classes, list) and classes:
+        return str(classes[0])
+    return as_text(classes)
 
 
 def _float_dtype(tensors: Mapping[str, Tensor]) -> str:
@@ -99,43 +132,6 @@ def _float_dtype(tensors: Mapping[str, Tensor]) -> str:
     if not floats:
         return "F16"
     return max(floats, key=lambda tensor: tensor.values).dtype
-
-
-def _shares(tensors: Mapping[str, Tensor], quantization: Config) -> dict[str, Share]:
-    """The parameters and bytes of each tensor type: a dtype, or a quantisation and its group size ("4bit/64").
-
-    A quantised module is a `weight` of packed values, with `scales` and perhaps `biases`. All three take up bytes, but
-    only the packed values are parameters.
-    """
-    shares: defaultdict[str, Share] = defaultdict(Share)
-    for name, tensor in tensors.items():
-        module, _, part = name.rpartition(".")
-        is_quantized = f"{module}.scales" in tensors and part in ("weight", "scales", "biases")
-        if not is_quantized:
-            shares[tensor.dtype] += Share(tensor.values, tensor.bytes)
-            continue
-        scheme = _module_scheme(quantization, module)
-        group_size = as_count(scheme.get("group_size"), _DEFAULT_GROUP_SIZE)
-        parameters = tensor.bytes * 8 // _bits(scheme) if part == "weight" else 0
-        shares[f"{_quantization_name(scheme)}/{group_size}"] += Share(parameters, tensor.bytes)
-    return dict(shares)
-
-
-def _module_scheme(quantization: Config, module: str) -> Config:
-    """How one module is quantised. A mixed quantisation has a section for each module that differs from the rest."""
-    if own := _section(quantization, module):
-        return {"group_size": quantization.get("group_size"), **own}
-    return quantization
-
-
-def _quantization_name(scheme: Config) -> str:
-    """A name such as "4bit" for MLX's usual affine quantisation, or else the mode, such as "mxfp4"."""
-    mode = scheme.get("mode", "affine")
-    return f"{_bits(scheme)}bit" if mode == "affine" else str(mode)
-
-
-def _bits(scheme: Config) -> int:
-    return as_count(scheme.get("bits"), _DEFAULT_BITS)
 
 
 def _chat_template(folder: Path) -> str:

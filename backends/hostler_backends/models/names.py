@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from .info import Task
+
 # How the name of one shard of a split GGUF model ends.
 SHARD = re.compile(r"-(?P<number>\d{5})-of-(?P<total>\d{5})\.gguf$")
 
@@ -70,6 +72,16 @@ def quantization_in(name: str) -> str | None:
     """The last quantisation that a file's name mentions, in lower case."""
     mentioned: list[str] = _QUANTIZATION_AS_WORD.findall(name)
     return mentioned[-1].lower() if mentioned else None
+
+
+def task_in(name: str) -> Task | None:
+    """The task that a model's name states, as `Qwen3-Embedding-0.6B` and `Qwen3-Reranker-4B` do."""
+    words = set(re.split(r"[-_. ]", name.lower()))
+    if words & {"rerank", "reranker"}:
+        return Task.RERANK
+    if words & {"embed", "embedding", "embeddings"}:
+        return Task.EMBED
+    return None
 
 
 def repo_prefix(name: str) -> str:

@@ -143,6 +143,13 @@ def source_name(source: Source) -> str:
     return "model"
 
 
+def folder_name(folder: Path) -> str:
+    """The name of the model in a folder. A snapshot in the hub's cache is named by a hash, so it takes its repo's."""
+    if folder.parent.name == "snapshots":
+        return short_name(folder.parent.parent.name.rpartition("--")[2])
+    return source_name(folder)
+
+
 def cache_home() -> Path:
     """The user's folder for caches."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
