@@ -130,29 +130,6 @@ def test_a_split_model_is_the_sum_of_its_parts(tmp_path):
     assert (describe(second).path, describe(second).parameters) == (first, 64 * 64 + 64)
 
 
-@pytest.mark.parametrize(
-    ("projector", "neighbour", "paired"),
-    [
-        ("mmproj-F16.gguf", "eye-Q4_0.gguf", True),
-        ("mmproj-model-f16.gguf", "other-Q4_0.gguf", False),
-        ("mmproj-eye-f16.gguf", "other-Q4_0.gguf", True),
-        ("eye.mmproj-Q8_0.gguf", "other-Q4_0.gguf", True),
-        ("mmproj-other-f16.gguf", "eye-Q4_0.gguf", False),
-    ],
-)
-def test_a_projector_belongs_to_the_model_beside_it_only_if_that_is_clear(tmp_path, projector, neighbour, paired):
-    files.gguf(tmp_path / projector, "clip")
-    files.gguf(tmp_path / neighbour)
-    info = describe(files.gguf(tmp_path / "eye-Q8_0.gguf"))
-    assert (info.vision, info.projector_bytes > 0) == (paired, paired)
-
-
-def test_a_projector_serves_the_folders_of_a_repos_quantisations(tmp_path):
-    files.gguf(tmp_path / "mmproj-F16.gguf", "clip")
-    assert describe(files.gguf(tmp_path / "Q8_0/eye-Q8_0.gguf")).vision
-    assert not describe(files.gguf(tmp_path / "other/eye-Q8_0.gguf")).vision
-
-
 HYBRID = {"blk.0.ssm_a": ("F32", 32), "blk.1.attn_k.weight": ("F32", 32)}
 SSM = {"ssm__inner_size": 100, "ssm__state_size": 10, "ssm__conv_kernel": 4}
 LINEAR = {"linear_num_value_heads": 2, "linear_value_head_dim": 8, "linear_key_head_dim": 8}

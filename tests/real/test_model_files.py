@@ -14,7 +14,8 @@ pytestmark = pytest.mark.engines
 
 def test_the_reader_agrees_with_the_gguf_package_on_a_real_file():
     path = real.MODELS / real.model(real.EMBEDDER)
-    theirs = [(t.name, t.tensor_type.name, t.n_elements, t.n_bytes) for t in gguf.GGUFReader(path).tensors]
+    tensors = gguf.GGUFReader(path).tensors
+    theirs = [(t.name, t.tensor_type.name, t.n_elements, t.n_bytes, tuple(t.shape)) for t in tensors]
     assert read_header(path).tensors == theirs
 
 

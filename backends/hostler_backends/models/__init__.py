@@ -1,14 +1,13 @@
 """Describes model files from their headers, without loading them."""
 
 import os
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 from .gguf import describe_gguf, shards
 from .info import Format, ModelError, ModelInfo, Task
 from .mlx import describe_mlx
-from .projector import projector_beside, projector_bytes
+from .projector import with_projector, with_projector_beside
 
 
 def describe(path: Path, projector: Path | None = None, task: Task | None = None) -> ModelInfo:
@@ -55,8 +54,15 @@ def _with_projector(info: ModelInfo, projector: Path | None) -> ModelInfo:
     """Adds vision to a GGUF chat model that has a usable projector."""
     if info.format is not Format.GGUF or info.task is not Task.CHAT:
         return info
-    projector = projector or projector_beside(info.path)
-    size = projector_bytes(projector) if projector else 0
-    if not size:
-        return info
-    return replace(info, vision=True, projector=projector, projector_bytes=size)
+    if projector:
+        return with_projector(info, projector)
+    return with_projector_beside(info, _describe_neighbour)
+
+
+def _describe_neighbour(path: Path) -> ModelInfo | None:
+    """Describes another file in a model's folder, without a projector. It is None unless that is a chat model."""
+    try:
+        info = _describe_cached(path, None, _file_versions(path))
+    except (ModelError, OSError):
+        return None
+    return info if isinstance(info, ModelInfo) and info.task is Task.CHAT else None

@@ -18,6 +18,7 @@ _FILE_TYPES = {
 }  # fmt: skip
 
 _RANK_POOLING = 4  # the `pooling_type` of a reranker
+_ENCODER_TENSORS = ("v.", "a.", "mm.")  # how their names begin: vision, audio, and the projection after either
 
 # Where a header keeps the sampling values that the model's makers recommend.
 _SAMPLING_KEYS = {
@@ -53,8 +54,12 @@ def describe_gguf(path: Path, task: Task | None = None) -> ModelInfo:
         shape=shape_of(header, tensors),
         tensors=shares,
         sampling=sampling_values(recommended),
+        title=as_text(header.metadata.get("general.name")),
         finetune=as_text(header.metadata.get("general.finetune")),
         template=as_text(header.metadata.get("tokenizer.chat_template")),
+        deepstack_layers=hyperparameters.number("n_deepstack_layers"),
+        has_encoder_inside=any(tensor.name.startswith(_ENCODER_TENSORS) for tensor in tensors),
+        states_pooling=hyperparameters.number("pooling_type") > 0,
     )
 
 

@@ -82,12 +82,13 @@ class Skipped(NamedTuple):
 
 
 class Tensor(NamedTuple):
-    """One tensor's name, type and size."""
+    """One tensor's name, type, size and shape."""
 
     name: str
     type: str
     parameters: int
     bytes: int
+    shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class _TensorEntry(NamedTuple):
     offset: int
     name: str
     type_id: int
-    parameters: int
+    shape: tuple[int, ...]
 
 
 class _Cursor:
@@ -277,7 +278,7 @@ class _Parser:
         if rank > _MAX_RANK:
             raise _BadFile(f"is corrupt: it claims a tensor of {rank:,} dimensions")
         *dimensions, type_id, offset = self._cursor.unpack(f"{rank}QIQ")
-        return _TensorEntry(offset, name, type_id, math.prod(dimensions))
+        return _TensorEntry(offset, name, type_id, tuple(dimensions))
 
     def _sized_tensors(self, entries: list[_TensorEntry], data_start: int) -> list[Tensor]:
         """Works out each tensor's size in bytes, and checks that the file holds it.
@@ -287,9 +288,10 @@ class _Parser:
         tensors = []
         next_offset = self._file_size - data_start
         for entry in sorted(entries, reverse=True):
+            parameters = math.prod(entry.shape)
             if entry.type_id in TENSOR_TYPES:
                 type_name, block_values, block_bytes = TENSOR_TYPES[entry.type_id]
-                size = entry.parameters // block_values * block_bytes
+                size = parameters // block_values * block_bytes
             else:
                 # The type is newer than the table. The tensor must fill the gap up to the next one.
                 type_name = f"TYPE{entry.type_id}"
@@ -297,7 +299,7 @@ class _Parser:
             end = data_start + entry.offset + size
             if end > self._file_size:
                 raise _BadFile(f"is cut short: it has {self._file_size:,} bytes and its tensors need {end:,}")
-            tensors.append(Tensor(entry.name, type_name, entry.parameters, size))
+            tensors.append(Tensor(entry.name, type_name, parameters, size, entry.shape))
             next_offset = entry.offset
         tensors.reverse()
         return tensors

@@ -29,7 +29,7 @@ from tqdm import tqdm
 
 from .info import Format, ModelError
 from .memory import MIB, size_words
-from .names import is_projector, is_weights
+from .names import is_gguf, is_projector, is_weights
 from .source import Repo, hub_cache
 
 # What a folder of safetensors needs beside its weights: configs, the chat template and the tokenizer.
@@ -122,7 +122,7 @@ def _needed_files(repo: Repo, files: Mapping[str, _File]) -> tuple[Format, list[
     """
     if shards := repo.choose_gguf(files):
         needed = [files[name] for name in shards]
-        projectors = [file for name, file in files.items() if is_projector(name) and name.endswith(".gguf")]
+        projectors = [file for name, file in files.items() if is_projector(name) and is_gguf(name)]
         if projectors:
             needed.insert(0, min(projectors, key=lambda file: file.size))
         return Format.GGUF, needed

@@ -93,11 +93,15 @@ class ModelInfo:
     shape: Shape
     tensors: Mapping[str, Share]  # by tensor type
     sampling: Mapping[str, float] = field(default_factory=dict)  # the values that its makers recommend
+    title: str = ""  # a GGUF header's `general.name`, such as "Llama 3.2 3B Instruct"
     finetune: str = ""  # a GGUF header's `general.finetune`, such as "Instruct"
     template: str = field(default="", repr=False)  # its chat template
     vision: bool = False
     projector: Path | None = None
     projector_bytes: int = 0
+    deepstack_layers: int = 0  # how many of a GGUF model's layers take a further input from its projector
+    has_encoder_inside: bool = False  # a GGUF file holds an image or audio encoder too, as Ollama's may
+    states_pooling: bool = False  # a GGUF header says how to make one embedding of those of an input's tokens
     notices: tuple[str, ...] = ()  # what is wrong with its optional files, in whole sentences; it runs without them
 
     @property

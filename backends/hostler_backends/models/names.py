@@ -117,6 +117,11 @@ def is_weights(name: str) -> bool:
     return name.startswith("model") and name.endswith(".safetensors") and "/" not in name
 
 
+def is_gguf(name: str) -> bool:
+    """Whether a file is named like a GGUF file. On a disk such as exFAT, macOS puts a hidden `._NAME` beside each."""
+    return name.endswith(".gguf") and not _last_part(name).startswith(".")
+
+
 def is_projector(name: str) -> bool:
     """Whether a file is named like a projector, which encodes images for a GGUF model."""
     return "mmproj" in name.lower()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .info import ModelError
-from .names import SHARD, is_auxiliary, is_projector, is_weights, quantization_in, short_name
+from .names import SHARD, is_auxiliary, is_gguf, is_projector, is_weights, quantization_in, short_name
 
 _REPO = re.compile(
     r"(?:https://huggingface\.co/|hf\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*)(?::(?P<quantization>[\w.-]+))?", re.ASCII
@@ -95,7 +95,7 @@ Source = Path | Repo
 
 def _gguf_builds(files: list[str]) -> dict[str, list[str]]:
     """The GGUF models among a repo's files. Each one's shards are listed under its name without the shard's number."""
-    ggufs = [file for file in files if file.endswith(".gguf") and not is_projector(file)]
+    ggufs = [file for file in files if is_gguf(file) and not is_projector(file)]
     # A file that is named like a draft counts as a model only in a repo that has no other.
     weights = [file for file in ggufs if not is_auxiliary(file)] or ggufs
     builds: dict[str, list[str]] = {}
@@ -112,7 +112,7 @@ def snapshots(repo_folder: Path) -> list[Path]:
     current = ""
     with suppress(OSError, ValueError):
         current = (repo_folder / "refs/main").read_text().strip()
-    return sorted(repo_folder.glob("snapshots/*"), key=lambda path: (path.name != current, path.name))
+    return sorted(repo_folder.glob("snapshots/[!.]*"), key=lambda path: (path.name != current, path.name))
 
 
 def parse_repo(text: str) -> Repo | None:
