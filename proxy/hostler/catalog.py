@@ -30,6 +30,7 @@ class Model:
     name: str
     variants: tuple[AnyVariant, ...]  # By rank.
     aliases: tuple[str, ...] = ()
+    qualified_names: tuple[str, ...] = ()  # A found model's `OWNER/NAME`, which counts if nothing else matches.
 
     @property
     def servable(self) -> list[Variant]:
@@ -155,7 +156,7 @@ class Catalog:
         stem, selector = readings[-1]
         if not (selector in _SELECTOR_WORDS or QUANTIZATION.fullmatch(selector)):
             stem, selector = readings[0]
-        models = self._matching(stem.casefold())
+        models = self._matching(stem.casefold()) or self._qualified_as(stem.casefold())
         if not models:
             raise _not_found(f"There is no model {name!r}. {self._suggest(stem)}")
         return _only(name, models), selector
@@ -168,6 +169,9 @@ class Catalog:
             if not any(_is_narrower(other, pattern) for other, _ in matches):
                 models[model.name] = model
         return models
+
+    def _qualified_as(self, name: str) -> dict[str, Model]:
+        return {model.name: model for model in self.models.values() if name in model.qualified_names}
 
     def _suggest(self, name: str) -> str:
         if not self.models:

@@ -10,44 +10,7 @@ import pytest
 from hostler_backends.discovery import discover
 from hostler_backends.models.names import short_name
 from support import files
-
-FOUR_BIT = {"tensors": files.quantized("a", 64, 64), "quantization": {"bits": 4, "group_size": 64}}
-Q4 = {"general.file_type": 15}
-
-
-@pytest.fixture
-def home(lab, monkeypatch):
-    for name in os.environ.keys() - lab.env.keys():
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(lab.home))
-    monkeypatch.setenv("OLLAMA_MODELS", str(lab.home / ".ollama/models"))  # hides a system-wide store
-    return lab.home
-
-
-def snapshot(home, repo, revision="abc"):
-    folder = home / ".cache/huggingface/hub" / f"models--{repo.replace('/', '--')}"
-    for part in ("refs", "blobs", f"snapshots/{revision}"):
-        (folder / part).mkdir(parents=True, exist_ok=True)
-    (folder / "refs/main").write_text(revision)
-    return folder / "snapshots" / revision
-
-
-def ollama(home, name, **layers):
-    """Each layer's value is the options of its GGUF blob, or None for a blob that is missing."""
-    store, manifest = home / ".ollama/models", []
-    (store / "blobs").mkdir(parents=True, exist_ok=True)
-    for kind, options in layers.items():
-        digest = f"{kind}{name}".encode().hex()
-        manifest.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
-        if options is not None:
-            files.gguf(store / f"blobs/sha256-{digest}", **options)
-    path = store / "manifests/registry/library" / name.replace(":", "/")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"layers": manifest}))
-
-
-def found(*folders):
-    return {name: sorted(info.quantization for info in group.builds) for name, group in discover(folders)[0].items()}
+from support.stores import FOUR_BIT, Q4, found, ollama, snapshot
 
 
 @pytest.mark.parametrize(

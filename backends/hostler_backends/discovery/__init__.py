@@ -1,28 +1,36 @@
 """Finds the models that are already on the disk, and names them. Nothing is copied or moved.
 
 A *build* is one GGUF file or one MLX folder: a model in one format and quantisation. walk.py finds the builds,
-naming.py suggests a name for each, and grouping.py decides which of them are the same model.
+naming.py suggests a name for each, and grouping.py gives the names out, so that the builds of a model share one.
+merging.py then joins the models that publishers only spell differently.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from .grouping import Group, group_by_model
+from .merging import merge_spellings
 from .stores import usual_folders
 from .walk import Skipped, Walk
 
 
-def discover(configured: Iterable[Path]) -> tuple[dict[str, Group], list[Skipped]]:
+def discover(configured: Iterable[Path], taken: Container[str] = ()) -> tuple[dict[str, Group], list[Skipped]]:
     """Searches the configured paths, and the folders where other programs keep their models.
 
-    It returns each model's builds under the model's name, and what it passed over and why.
+    It returns each model's builds under the model's name, and what it passed over and why. The caller hides the models
+    whose names are `taken`, so no other builds are merged into those.
     """
     walk = Walk()
     for path in configured:
         walk.search(path)
     for folder in usual_folders():
         walk.search(folder, optional=True)
-    return group_by_model(walk.found), walk.skipped
+
+    # A build with a problem is named too. A build of the same model that runs then inherits its names.
+    groups = merge_spellings(group_by_model(walk.found), taken)
+    usable = {name: group for name, group in sorted(groups.items()) if group.builds}
+    unusable = [Skipped(build.manifest or build.info.path, build.problem) for build in walk.found if build.problem]
+    return usable, walk.skipped + unusable
 
 
 __all__ = ["Group", "Skipped", "discover"]

@@ -19,19 +19,26 @@ class Group:
     """The builds that were found of one model."""
 
     found: list[Build] = field(default_factory=list)
+    other_names: tuple[str, ...] = ()  # those of the groups that were merged into it
 
     @property
     def builds(self) -> list[ModelInfo]:
-        """One build of each format and quantisation, with the preferred one first."""
+        """One build of each format and quantisation, with the preferred one first. None of them has a problem."""
+        usable = [build.info for build in self.found if not build.problem]
         # Going backwards leaves the first of any duplicates in the dict.
-        distinct = {(build.info.format, build.info.quantization): build.info for build in reversed(self.found)}
+        distinct = {(info.format, info.quantization): info for info in reversed(usable)}
         return sorted(distinct.values(), key=_preference)
 
     @property
     def aliases(self) -> tuple[str, ...]:
-        """The names that its builds have in Ollama, each one once."""
+        """The names that its builds have in Ollama and from other publishers, each one once."""
         aliases = [one_word(build.alias) for build in self.found if build.alias]
-        return tuple(dict.fromkeys(aliases))
+        return tuple(dict.fromkeys([*aliases, *self.other_names]))
+
+    @property
+    def qualified_names(self) -> tuple[str, ...]:
+        """`OWNER/NAME` for each build, which is its name for as long as another model holds the plain one."""
+        return tuple(_qualified_name(build) for build in self.found if build.owner)
 
 
 def _preference(info: ModelInfo) -> tuple[bool, float]:
@@ -40,7 +47,7 @@ def _preference(info: ModelInfo) -> tuple[bool, float]:
 
 
 def group_by_model(builds: Iterable[Build]) -> dict[str, Group]:
-    """The builds by their model's name.
+    """The builds by their model's name, in the order in which the names were given.
 
     Each build in turn takes the first of its candidate names that is free, or that is held by the same model.
     """
@@ -51,7 +58,7 @@ def group_by_model(builds: Iterable[Build]) -> dict[str, Group]:
             if all(_same_model(build, member) for member in group.found):
                 group.found.append(build)
                 break
-    return dict(sorted(groups.items()))
+    return groups
 
 
 def _naming_order(build: Build) -> tuple[bool, bool, float, str]:
@@ -71,9 +78,13 @@ def _candidate_names(build: Build) -> Iterator[str]:
     """`NAME`, then `OWNER/NAME`, then `NAME-2`, `NAME-3` and so on without end."""
     yield one_word(build.name)
     if build.owner:
-        yield one_word(f"{build.owner}/{build.name}")
+        yield _qualified_name(build)
     for number in count(2):
         yield one_word(f"{build.name}-{number}")
+
+
+def _qualified_name(build: Build) -> str:
+    return one_word(f"{build.owner}/{build.name}")
 
 
 def _same_model(build: Build, other: Build) -> bool:

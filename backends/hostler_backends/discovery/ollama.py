@@ -1,18 +1,35 @@
 """Reads the manifests in Ollama's store.
 
 The store keeps each file as `blobs/sha256-HASH`. For each model it has a JSON manifest at
-`manifests/REGISTRY/OWNER/MODEL/TAG`, whose `layers` list the model's blobs and say what each one is.
+`manifests-v2/REGISTRY/OWNER/MODEL/TAG`, or in older versions under `manifests/`. A manifest's `layers` list the model's
+blobs and say what each one is.
+
+In `manifests-v2`, a tag may instead be a list of manifests, one for each of Ollama's runners. The one for the runner
+`llamacpp` is a build that llama.cpp loads. When Ollama converts a model to such a build, it also files that under the
+name `llamacpp:DIGEST`, only so that its older versions don't delete the blobs.
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..models.info import ModelError
+from ..models.info import ModelError, ModelInfo, as_section
 from ..models.json_file import read_json
 from ..models.names import quantization_in, short_name
 
-_OFFICIAL_OWNER = "library"  # the owner of Ollama's own models, which their names leave out
+MANIFEST_FOLDERS = ("manifests-v2", "manifests")  # Where both have a tag, the first one's is the current one.
+
+OFFICIAL_OWNER = "ollama"  # what Hostler calls the owner of Ollama's own models
+_LIBRARY = "library"  # what the store calls that owner, and their names leave out
+_OFFICIAL_REGISTRIES = ("ollama.com", "registry.ollama.ai")  # its name in the new folder, and in the old one
+_LLAMA_CPP_RUNNER = "llamacpp"
+_DIGEST_AS_TAG = re.compile(r"[0-9a-f]{64}")
+
+# The architectures that only Ollama's own converter writes. llama.cpp has other names and layouts for them.
+_OLLAMA_ARCHITECTURES = {
+    "deepseekocr", "glm4moelite", "glmocr", "gptoss", "mllama", "nemotron_h_omni", "olmo3", "qwen25vl",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -27,13 +44,24 @@ class Manifest:
 
 
 def manifest_files(store: Path) -> list[Path]:
-    """The paths of all the manifests in a store."""
-    return sorted(store.glob("manifests/*/*/*/[!.]*"))
+    """The path of the current manifest of each model in a store."""
+    files: dict[tuple[str, ...], Path] = {}
+    for folder in MANIFEST_FOLDERS:
+        for file in sorted(store.glob(f"{folder}/*/*/*/[!.]*")):
+            registry, owner, model, tag = file.parts[-4:]
+            if registry in _OFFICIAL_REGISTRIES:
+                registry = _OFFICIAL_REGISTRIES[0]
+            is_second_name = model == _LLAMA_CPP_RUNNER and _DIGEST_AS_TAG.fullmatch(tag)
+            if not is_second_name:
+                files.setdefault((registry, owner, model, tag), file)
+    return list(files.values())
 
 
 def read_manifest(store: Path, file: Path) -> Manifest:
     """Reads one manifest. It raises for a model that Hostler can't serve from the store."""
-    blobs = _blobs_by_kind(store, file)
+    blobs = _best_build(store, file)
+    if "tensor" in blobs and "model" not in blobs:
+        raise ModelError(f"{file} is stored tensor by tensor, which only Ollama reads. Pull an MLX or GGUF build.")
     if "model" not in blobs:
         raise ModelError(f"{file} names no GGUF weights. It may be a cloud model.")
     if "adapter" in blobs:
@@ -43,27 +71,63 @@ def read_manifest(store: Path, file: Path) -> Manifest:
     owner, model, tag = file.parts[-3:]
     return Manifest(
         name=_name(model, tag),
-        owner="ollama" if owner == _OFFICIAL_OWNER else owner.lower(),
+        owner=OFFICIAL_OWNER if owner == _LIBRARY else owner.lower(),
         alias=_alias(owner, model, tag),
         weights=blobs["model"],
         projector=blobs.get("projector"),
     )
 
 
-def _blobs_by_kind(store: Path, file: Path) -> dict[str, Path]:
+def why_only_ollama_loads(info: ModelInfo) -> str | None:
+    """Why llama.cpp can't load one of Ollama's blobs, in words that follow its path. None if no reason shows."""
+    if info.architecture in _OLLAMA_ARCHITECTURES:
+        cause = f"its architecture, {info.architecture}, is Ollama's own"
+    elif info.has_encoder_inside:
+        cause = "it has an image or audio encoder among its weights"
+    else:
+        return None
+    return f"loads only in Ollama: {cause}. Pull a GGUF build from Hugging Face, or attach Ollama under `servers`."
+
+
+def _best_build(store: Path, file: Path) -> dict[str, Path]:
+    """The blobs of a tag's build that llama.cpp is likeliest to load. Ollama downloads only some of a list's builds."""
+    manifest = read_json(file)
+    entries = _objects(manifest.get("manifests"))
+    if not entries:
+        return _blobs_by_kind(store, manifest)
+
+    entries.sort(key=lambda entry: entry.get("runner") != _LLAMA_CPP_RUNNER)
+    builds = []
+    for entry in entries:
+        # An entry is the digest of a manifest among the blobs, or else the manifest itself.
+        blob = _blob(store, entry)
+        builds.append(_blobs_by_kind(store, read_json(blob) if blob else entry))
+    downloaded = [blobs for blobs in builds if "model" in blobs and blobs["model"].exists()]
+    begun = [blobs for blobs in builds if blobs]
+    return (downloaded or begun or builds)[0]
+
+
+def _blobs_by_kind(store: Path, manifest: Mapping[str, object]) -> dict[str, Path]:
     """A manifest's blobs, by the last word of their media types: `model` for `application/vnd.ollama.image.model`."""
-    layers = read_json(file).get("layers")
-    if not isinstance(layers, list):
-        return {}
     blobs = {}
-    for layer in layers:
-        if not isinstance(layer, dict):
-            continue
-        digest = str(layer.get("digest"))
-        if re.fullmatch(r"sha256:\w+", digest):
+    for layer in _objects(manifest.get("layers")):
+        if blob := _blob(store, layer):
             kind = str(layer.get("mediaType")).rpartition(".")[2]
-            blobs[kind] = store / "blobs" / digest.replace(":", "-")
+            blobs[kind] = blob
     return blobs
+
+
+def _blob(store: Path, entry: Mapping[str, object]) -> Path | None:
+    """The file that a layer or a list's entry names by its digest."""
+    digest = str(entry.get("digest"))
+    if not re.fullmatch(r"sha256:\w+", digest):
+        return None
+    return store / "blobs" / digest.replace(":", "-")
+
+
+def _objects(value: object) -> list[Mapping[str, object]]:
+    """The objects in a JSON array. Any other value has none."""
+    return [as_section(item) for item in value] if isinstance(value, list) else []
 
 
 def _name(model: str, tag: str) -> str:
@@ -82,6 +146,6 @@ def _alias(owner: str, model: str, tag: str) -> str | None:
     """
     if quantization_in(tag):
         return None
-    if owner == _OFFICIAL_OWNER:
+    if owner == _LIBRARY:
         return f"{model}:{tag}"
     return f"{owner}/{model}:{tag}"

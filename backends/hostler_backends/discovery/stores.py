@@ -1,12 +1,14 @@
 """Where other programs keep their models."""
 
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ..models.info import ModelError
 from ..models.json_file import read_json
 from ..models.source import cache_home, hub_cache
+
+_LOCK_SECONDS = 0.5  # How long to wait while Ollama's app writes its settings.
 
 
 def usual_folders() -> list[Path]:
@@ -37,9 +39,25 @@ def _llama_cpp_folders() -> list[Path]:
 
 
 def _ollama_folders() -> list[Path]:
+    folders = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
     if folder := _folder_in_variable("OLLAMA_MODELS"):
-        return [folder]
-    return [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
+        folders = [folder]
+    return folders + _ollama_app_folders()
+
+
+def _ollama_app_folders() -> list[Path]:
+    """The folder that was chosen in the settings of Ollama's app for macOS, if any."""
+    database = Path.home() / "Library/Application Support/Ollama/db.sqlite"
+    if not os.path.isfile(database):  # noqa: PTH113 - Path.is_file can raise
+        return []
+    import sqlite3
+
+    try:
+        with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True, timeout=_LOCK_SECONDS)) as connection:
+            rows = connection.execute("SELECT models FROM settings").fetchall()
+    except sqlite3.Error:
+        return []
+    return [Path(folder) for (folder,) in rows if isinstance(folder, str) and folder]
 
 
 def _folder_in_variable(variable: str) -> Path | None:

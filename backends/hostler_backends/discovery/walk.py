@@ -16,7 +16,7 @@ from ..models.info import Format, ModelError, ModelInfo
 from ..models.names import SHARD, is_draft, is_projector, short_name
 from ..models.source import snapshots
 from .naming import Location, gguf_name_and_owner, name_includes
-from .ollama import manifest_files, read_manifest
+from .ollama import MANIFEST_FOLDERS, manifest_files, read_manifest, why_only_ollama_loads
 
 _MAX_DEPTH = 8
 _UNFINISHED_SUFFIXES = (".incomplete", ".part", ".partial", ".downloadinprogress", ".crdownload", ".download")
@@ -37,6 +37,8 @@ class Build:
     owner: str  # goes in front of the name if another model has that name too
     unnamed_finetune: str = ""  # of a model of Ollama's: a fine-tune that its header shows and its name doesn't
     alias: str | None = None  # its name in Ollama
+    manifest: Path | None = None  # where Ollama's store lists it
+    problem: str | None = None  # why no engine runs it, in words that follow its path
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Walk:
             ancestors = (*ancestors, folder_id)
 
             names = sorted(entry.name for entry in os.scandir(folder) if not entry.name.startswith("."))
-            if "manifests" in names and "blobs" in names:
+            if "blobs" in names and any(name in names for name in MANIFEST_FOLDERS):
                 self._visit_ollama_store(folder)
             elif folder.name.startswith("models--"):
                 self._visit_hub_repo(folder, ancestors)
@@ -131,7 +133,7 @@ class Walk:
             self._visit_folder(snapshot, Location.of_repo(owner, name), ancestors)
             self.found[first_new:] = [build for build in self.found[first_new:] if _build_key(build) not in known]
 
-        for partial in folder.glob("blobs/*.incomplete"):
+        for partial in folder.glob("blobs/[!.]*.incomplete"):
             self._skip(partial, "is a download that has not finished.")
         if len(self.found) == found_before and len(self.skipped) == skipped_before:
             self._skip(folder, "holds neither GGUF files nor safetensors weights.")
@@ -147,7 +149,10 @@ class Walk:
             # Ollama's names often leave the fine-tune out. Its qwen2.5:7b is the instruct model, while everywhere
             # else qwen2.5-7b is the base model, and the two must not be taken for one.
             unnamed_finetune = "" if name_includes(manifest.name, info.finetune) else short_name(info.finetune)
-            self.found.append(Build(info, manifest.name, manifest.owner, unnamed_finetune, manifest.alias))
+            problem = why_only_ollama_loads(info)
+            self.found.append(
+                Build(info, manifest.name, manifest.owner, unnamed_finetune, manifest.alias, file, problem)
+            )
 
     def _add(self, path: Path, name: str, owner: str) -> None:
         """Reads a build's headers, and lists it as found or as skipped."""

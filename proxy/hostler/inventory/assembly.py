@@ -69,7 +69,7 @@ class Assembly:
         problem = f"{source} has not been downloaded yet."
         if path:
             try:
-                return from_file(name, settings, describe(path), self.budget.machine.gpu)
+                return from_file(name, settings, describe(path, task=settings.task), self.budget.machine.gpu)
             except ModelError as error:
                 problem = str(error)
         if isinstance(source, Repo):
@@ -80,7 +80,7 @@ class Assembly:
         """Returns the models on the disk whose names are not taken, and the files that were skipped."""
         if self.settings.discover is None:
             return {}, []
-        found, skipped = discover(self.settings.discover)
+        found, skipped = discover(self.settings.discover, taken)
         # `preload` and `pinned` under `defaults` must not load everything that happens to be on the disk.
         defaults = replace(self.settings.defaults, preload=False, pinned=False)
         models = {}
@@ -97,7 +97,7 @@ class Assembly:
             plain_aliases = [alias for alias in group.aliases if "*" not in alias and "?" not in alias]
             aliases = tuple(alias for alias in plain_aliases if alias.casefold() not in taken)
             if variants:
-                models[name] = Model(name, _ranked(variants), aliases)
+                models[name] = Model(name, _ranked(variants), aliases, group.qualified_names)
         return models, skipped
 
 
