@@ -233,7 +233,7 @@ def test_a_command_drops_comments_as_a_shell_would(read, style, lines, words):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("args: '-t 4 # -v'", ("-t", "4")),
+        ("args: '--stop ### --color #fff'", ("--stop", "###", "--color", "#fff")),
         ('args: "-a # one\n    # -b\n    -c"', ("-a", "-c")),
         ('args: "-a # one\\n-c"', ("-a", "-c")),
         ("args: >\n    -p 'a\n    #b' # c\n    -d", ("-p", "a #b", "-d")),

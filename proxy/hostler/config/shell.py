@@ -9,8 +9,7 @@ from .document import QUOTED, Value
 # The next piece of a line. A no-break space belongs to a word only if it is inside it.
 _PIECE = re.compile(
     rf"""
-      (?P<comment> \# .* )
-    | (?P<continuation> (?<=\s) \\ \s )
+      (?P<continuation> (?<=\s) \\ \s )
     | (?P<word> (?: (?: {QUOTED} | \\[\s\S] | [^ \t\r\n\xa0] ) (?: (?<=\S) \xa0+ (?=[^\s\#]) )? )+ )
     """,
     re.VERBOSE,
@@ -116,13 +115,15 @@ def _shell_line(value: Value) -> str:
     shlex can't drop the comments, because it also takes the # of `--color=#fff` for the start of one.
     """
     text = value.literal()
+    line_ends = [*value.line_ends(), *(match.start() for match in re.finditer("\n", text))]
     words = []
     position = 0
     while piece := _PIECE.search(text, position):
         position = piece.end()
-        if piece["comment"]:  # It ends with its line of the file, even if YAML has joined the next line to it.
-            later_ends = [end for end in value.line_ends() if end > piece.start()]
-            position = min([piece.end(), *later_ends])
+        # A value on one line has no comments of its own, because YAML's do for it. So `--stop ###` means what it says.
+        if piece[0].startswith("#") and line_ends:
+            # A comment ends with its line of the file, even if YAML has joined the next line to it.
+            position = min((end for end in line_ends if end > piece.start()), default=len(text))
         elif piece["word"]:
             value.refuse_no_break_space(piece.start(), piece.end())
             words.append(piece["word"])
