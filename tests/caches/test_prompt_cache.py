@@ -66,10 +66,14 @@ async def test_a_refused_request_leaves_the_slots_conversation(engine):
     assert cache.match(turn("a", 2)) > 0
 
 
-async def refuse(cache, prompt):
-    with pytest.raises(Exception, match="no"):
-        async with cache.use(prompt):
+async def refuse(cache, prompt, answered=False, may_save=True):
+    async def fail():
+        async with cache.use(prompt, may_save) as use:
+            use.answered = answered
             raise bad_request("no")
+
+    with pytest.raises(Exception, match="no"):
+        await fail()
 
 
 async def test_a_refused_request_holds_none_of_the_pool(engine):
@@ -101,6 +105,33 @@ async def test_the_next_worker_restores_what_was_saved_except_what_asked_not_to_
     assert engine.asked == ["1 save", "0 save"]
     await serve(engine.start(), unrelated("c"), unrelated("a"))
     assert engine.asked[2:] == ["1 restore"]
+
+
+async def test_a_failure_inside_a_reply_leaves_the_new_conversation_in_the_slot(engine):
+    cache = engine.start(slots=1)
+    await serve(cache, unrelated("a"))
+    await refuse(cache, turn("b"), answered=True, may_save=False)
+    await cache.save_all()
+    assert (cache.shared_bytes(unrelated("a")), engine.asked) == (0, [])
+    assert cache.match(turn("b", 2)) > 0
+
+
+async def test_a_request_that_takes_no_known_slot_is_not_saved_as_another_conversation(engine):
+    cache = engine.start(slots=1)
+    await serve(cache, unrelated("a"))
+    async with cache.use(None, may_save=False):
+        assert engine.asked == ["0 save"]
+    await cache.save_all()
+    assert engine.asked == ["0 save"]
+
+
+async def test_a_long_reply_does_not_make_the_next_prompt_seem_long(engine):
+    cache = engine.start(slots=4, pool_tokens=4000)
+    async with cache.use(fingerprint_of([{"role": "user", "content": "Write a long story."}])) as use:
+        use.tokens = 2000
+        use.reply_tokens = 1990
+    await serve(cache, unrelated("a"))
+    assert engine.asked == []
 
 
 async def test_a_long_system_prompt_is_copied_from_an_idle_slot(engine):

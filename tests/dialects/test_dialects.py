@@ -201,6 +201,17 @@ def test_a_stream_that_breaks_inside_a_tool_call_before_any_text_starts_again(la
     assert second_try["body"]["messages"] == first_try["body"]["messages"]
 
 
+def test_a_whole_tool_call_is_delivered_although_the_worker_fails_before_its_usage(lab, path):
+    worker = lab.scripted()
+    hostler = lab.serving(worker, preload=True)
+    hostler.ready()
+    stream = tool_call_stream("first", '{"city": "Rome"}', finish_reason="tool_calls")
+    worker.follow(raw=[*stream, 'data: {"error": {"message": "It broke."}}\n\n'])
+    reply = hostler.http.post(path, json=body(path))
+    assert FAILURES[path] not in reply.text
+    assert calls_in(path, ADD_UP[path](events_in(reply.text))) == [("first", "weather", {"city": "Rome"})]
+
+
 def test_it_queues_and_gets_heartbeats(hostler, worker, path, later):
     gate = path.replace("/", "")
     worker.follow(gate=gate)

@@ -39,6 +39,14 @@ def test_a_reply_carries_the_name_asked_for_and_the_headers(hostler, stream):
     assert reply.headers["x-request-id"] != hostler.chat().headers["x-request-id"]
 
 
+def test_a_wish_not_to_be_saved_is_passed_on_for_an_attached_hostler(lab):
+    server = lab.scripted(models=["m"]).run()
+    hostler = lab.hostler(servers={"box": server.url})
+    for headers in ({}, {"x-hostler-cache": "no-save"}):
+        hostler.http.post("/v1/chat/completions", json={"model": "m", "messages": HELLO}, headers=headers)
+    assert [each["headers"].get("x-hostler-cache") for each in server.seen("request")] == [None, "no-save"]
+
+
 def test_an_odd_model_name_stays_text_in_headers_and_logs(hostler):
     reply = hostler.chat("caf\u00e9 \u6a21\r\n")
     assert reply.headers["x-hostler-worker"] == "caf%C3%A9%20%E6%A8%A1%0D%0A-other-0"

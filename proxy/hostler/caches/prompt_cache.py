@@ -36,7 +36,10 @@ class SlotUse:
     """One request's use of a slot."""
 
     number: int | None = None  # The slot that the engine is to use. It is None where the worker chooses.
-    tokens: int | None = None  # The request sets this at its end, to the tokens of its prompt and reply.
+    # The request sets the rest.
+    answered: bool = False  # The worker has begun to reply, so it has read the prompt.
+    tokens: int | None = None  # Those of its prompt and its reply together, at its end.
+    reply_tokens: int = 0
 
 
 class PromptCache:
@@ -84,6 +87,9 @@ class PromptCache:
         """
         slot = self._choose_slot(prompt) if prompt else None
         if prompt is None or slot is None:
+            if not may_save:
+                # The engine will choose a slot, and a later save of that slot would write this conversation.
+                await self.save_all()
             yield SlotUse()
             return
         slot.busy = True
@@ -96,12 +102,14 @@ class PromptCache:
             slot.busy = False
             raise
         tokens_before = slot.tokens
+        if not may_save:
+            slot.needs_saving = False
         self._slots.set_tokens(slot, round(self._estimate_tokens(prompt, known=None)))
         was_refused = False
         try:
             yield use
         except HostlerError:
-            was_refused = True
+            was_refused = not use.answered
             raise
         finally:
             slot.busy = False
@@ -113,17 +121,17 @@ class PromptCache:
                 self._slots.set_prompt(slot, prompt)
                 slot.needs_saving = may_save
         if use.tokens is not None:
-            self._count(slot, use.tokens)
+            self._count(slot, use.tokens, use.reply_tokens)
 
     async def save_all(self) -> None:
         """Saves the conversations that have changed, the most recently used first, for as long as there is time."""
         if self._saver and self._saver.is_on:
             await self._save(self._saver, reversed(self._slots.oldest_first()))
 
-    def _count(self, slot: Slot, tokens: int) -> None:
+    def _count(self, slot: Slot, tokens: int, reply_tokens: int) -> None:
         self._slots.set_tokens(slot, tokens)
-        if tokens:
-            self._counted_tokens += tokens
+        if tokens > reply_tokens:
+            self._counted_tokens += tokens - reply_tokens
             self._counted_bytes += slot.fingerprint.size
 
     # Choosing a slot

@@ -21,7 +21,7 @@ class Attempt(Protocol):
 
     @property
     def is_whole(self) -> bool:
-        """Whether the client has all of the reply, so that a failure no longer matters."""
+        """Whether the sink has all of a streamed reply, so that a failure no longer matters."""
 
     def candidates(self, selection: Selection) -> list[Variant]:
         """Returns the variants that could run the next try."""

@@ -32,6 +32,7 @@ class Generation:
         self._sink = sink
         self._meter = meter
         self._fingerprint: PromptFingerprint | None = None
+        self._has_tried = False
 
     @property
     def committed(self) -> bool:
@@ -40,7 +41,7 @@ class Generation:
     @property
     def is_whole(self) -> bool:
         # A worker may die between its finish reason and its usage.
-        return self.committed and self._transcript.is_whole
+        return self._has_tried and self._transcript.is_whole
 
     def candidates(self, selection: Selection) -> list[Variant]:
         variants = selection.able_to(self._request.needs)
@@ -78,12 +79,17 @@ class Generation:
             self.usage = None
             self._sink.begin(worker)
             self._transcript = Transcript(request, worker.variant)
+            self._has_tried = True
 
         caller = self._caller
         async with worker.cache.use(self._fingerprint, caller.saves_cache) as slot:
+            exchange = Exchange(
+                worker.upstream, request, caller.request_id, caller.via, slot.number, caller.saves_cache
+            )
             try:
-                with Exchange(worker.upstream, request, caller.request_id, caller.via, slot.number) as exchange:
+                with exchange:
                     while chunks := await exchange.read():
+                        slot.answered = True
                         if splice:
                             chunks = splice.join(chunks)
                         for chunk in chunks:
@@ -96,6 +102,7 @@ class Generation:
                 # Some of a chunk's values are decoded only by the splice or the writer.
                 raise not_a_reply(worker.id) from None
             slot.tokens = token_count(self.usage, "total_tokens")
+            slot.reply_tokens = token_count(self.usage, "completion_tokens")
 
     def failure(self, error: HostlerError, worker: Worker | None) -> Failure:
         limits = (self._request.max_tokens, self._request.max_completion_tokens)

@@ -49,9 +49,11 @@ class Client:
         """Sends a GET. The path starts at the server's root, and not at the base URL."""
         return await self._request(f"GET {path} HTTP/1.1\r\n{self._headers}via: 1.1 {SELF}\r\n\r\n", b"")
 
-    async def post(self, route: str, body: bytes, request_id: str, via: str = "") -> Connection:
+    async def post(self, route: str, body: bytes, request_id: str, via: str = "", may_save: bool = True) -> Connection:
         """Sends a POST to a route under the base URL. `via` is the start of the Via header, for earlier proxies."""
-        return await self._post(self._url.path + route, body, request_id, via)
+        # The server may be another Hostler, which would save the conversation on its own disk.
+        no_save = "" if may_save else "x-hostler-cache: no-save\r\n"
+        return await self._post(self._url.path + route, body, request_id, via, no_save)
 
     async def ask(self, path: str, body: object = None) -> dict[str, Any]:
         """Calls one of an engine's own routes, and returns the JSON object that it answers with.
@@ -99,10 +101,10 @@ class Client:
             connection, _ = self._idle.pop()
             connection.close()
 
-    async def _post(self, path: str, body: bytes, request_id: str, via: str) -> Connection:
+    async def _post(self, path: str, body: bytes, request_id: str, via: str, more_headers: str = "") -> Connection:
         head = (
             f"POST {path} HTTP/1.1\r\n{self._headers}x-request-id: {request_id}\r\nvia: {via}1.1 {SELF}\r\n"
-            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            f"{more_headers}content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         )
         return await self._request(head, body)
 

@@ -42,13 +42,20 @@ class Exchange:
     """
 
     def __init__(
-        self, upstream: Upstream, request: Request, request_id: str, via: str = "", slot: int | None = None
+        self,
+        upstream: Upstream,
+        request: Request,
+        request_id: str,
+        via: str = "",
+        slot: int | None = None,
+        may_save: bool = True,
     ) -> None:
         self._upstream = upstream
         self._request = request
         self._request_id = request_id
         self._via = via
         self._slot = slot
+        self._may_save = may_save
         self._reader = upstream.adapter.reply_reader(request)
         self._open = OpenRequest(upstream.adapter.may_write_silently(request))
         self._connection: Connection | None = None
@@ -110,7 +117,7 @@ class Exchange:
         body = msgspec.json.encode(upstream.adapter.to_engine_request(self._request, self._slot))
         self._open.unanswered_body = body
         self._sent_at = time.monotonic()
-        connection = await upstream.client.post(self._request.kind, body, self._request_id, self._via)
+        connection = await upstream.client.post(self._request.kind, body, self._request_id, self._via, self._may_save)
         self._connection = connection
         if connection.status != 200:
             raise self._refusal(connection.status, await connection.read_all(_MAX_ERROR_BYTES))

@@ -118,7 +118,7 @@ CHAT = _GENERATION | _decoders(
 COMPLETION = _GENERATION | _decoders(
     prompt=str | _Texts | _Object,
     logprobs=_Alternatives | bool,
-    top_logprobs=int,
+    top_logprobs=int | bool,
     echo=bool,
     suffix=str,
 )
