@@ -4,6 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -28,6 +31,9 @@ RERANKER = "ms-marco-MiniLM-L6-v2-F32.gguf"
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
 QUESTION_TOKENS = 24
 END_OF_REPLY = "2"
+
+# The miniatures are built again when one of these modules changes.
+_MINIATURES_RECIPE = ("families", "gguf_layouts", "miniatures", "mlx_layouts", "vocabulary")
 
 
 def lacking(reason):
@@ -57,6 +63,29 @@ def model(name):
 def parrot_variant(engine, **settings):
     """A config's variant that runs the parrot on an engine."""
     return {"engine": need(engine), "source": model(PARROT_MLX if engine == "mlx-lm" else PARROT_GGUF), **settings}
+
+
+def miniature(family, engine):
+    """The path of a family's miniature in an engine's format. All of that format are built on first use."""
+    model_format = ENGINES[need(engine)].format.value
+    support = Path(__file__).parent
+    recipe = b"".join((support / f"{module}.py").read_bytes() for module in _MINIATURES_RECIPE)
+    folder = MODELS / f"miniatures-{model_format}-{zlib.crc32(recipe):08x}"
+    if not folder.exists():
+        MODELS.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=MODELS) as scratch:
+            partial = Path(scratch, "partial")
+            # A child process writes them, so that the tests' own process never loads MLX.
+            command = [sys.executable, "-m", "support.miniatures", model_format, partial]
+            subprocess.run(command, cwd=support.parent, check=True)
+            with suppress(OSError):  # Another test run may have been quicker.
+                partial.rename(folder)
+    return str(folder / (f"{family}-fp32" if model_format == "mlx" else f"{family}-F32.gguf"))
+
+
+def miniature_variant(family, engine, **settings):
+    """A config's variant that runs a family's miniature on an engine."""
+    return {"engine": engine, "source": miniature(family, engine), **settings}
 
 
 def older_llama_server():
