@@ -21,6 +21,7 @@ from ..config import Settings, config_file, load_settings, with_sources
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import download, missing_repos
 from ..logs import printable, set_up_logging
+from ..loop import AwakeLoop
 from ..service.host import Host
 from ..web.listen import check_exposure, listen
 from ..web.reload import Reloader
@@ -72,7 +73,7 @@ def run(arguments: Namespace) -> None:
     settings = as_served(settings)
     reloader.load = lambda: as_served(_load_settings(arguments))
     print(f"Hostler is listening on {_api_url(settings)}\nMemory budget: {budget}", flush=True)
-    uvloop.run(serve(settings, budget, sockets, reloader, host, partial(_greet, settings)))
+    uvloop.run(serve(settings, budget, sockets, reloader, host, partial(_greet, settings)), loop_factory=AwakeLoop)
 
 
 def _load_settings(arguments: Namespace) -> Settings:

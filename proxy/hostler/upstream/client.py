@@ -79,7 +79,7 @@ class Client:
 
         def keep_or_close() -> None:
             if connection.reusable and not self._closed and len(self._idle) < _MAX_IDLE_CONNECTIONS:
-                self._idle.append((connection, time.monotonic()))
+                self._idle.append((connection, time.time()))
             else:
                 connection.close()
 
@@ -126,7 +126,8 @@ class Client:
         """Returns the most recently used connection that is still good, and closes any stale ones on the way."""
         while self._idle:
             connection, idle_since = self._idle.pop()
-            if connection.reusable and time.monotonic() - idle_since < _MAX_IDLE_SECONDS:
+            # This is the wall clock, because a router goes on counting while this machine sleeps.
+            if connection.reusable and time.time() - idle_since < _MAX_IDLE_SECONDS:
                 return connection
             connection.close()
         return None
