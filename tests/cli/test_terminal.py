@@ -63,7 +63,8 @@ def test_doctor_gives_the_fix_for_each_finding(lab):
     ],
 )
 def test_a_llama_server_is_examined(tmp_path, devices, advice):
-    (tmp_path / "llama-server").write_text(f"#!/bin/sh\necho 'version: 9222 (abc)\nAvailable devices:\n{devices}'\n")
+    output = f"version: 1.0.0 (build 0, commit unknown)\nAvailable devices:\n{devices}"
+    (tmp_path / "llama-server").write_text(f"#!/bin/sh\necho '{output}'\n")
     (tmp_path / "llama-server").chmod(0o755)
     found = ENGINES["llama-server"].examine({"PATH": str(tmp_path)}, Gpu.METAL)[1]
     assert advice in found if advice else found is None

@@ -1,10 +1,13 @@
 """An engine that lacks a flag or a route loses that one feature, and says so."""
 
+import os
+import re
 import shlex
 import shutil
 
 import pytest
 
+from hostler_backends.engines import ENGINES
 from hostler_backends.engines.llama_server_build import Build
 from support import real
 from support.harness import text_of
@@ -31,6 +34,17 @@ def test_the_current_llama_server_lacks_nothing():
     real.need("llama-server")
     build = Build.on_path({"PATH": shutil.which("llama-server").rpartition("/")[0]})
     assert (build.takes("--no-such-flag"), build.losses(), build.tunes_itself) == (False, [], True)
+
+
+def test_doctor_reads_a_real_builds_version_whatever_is_in_the_users_own_config(tmp_path):
+    engine = ENGINES[real.need("llama-server")]
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp/config.ini").write_text("[not closed")
+    description, _ = engine.examine({"PATH": os.environ["PATH"], "XDG_CONFIG_HOME": str(tmp_path)}, None)
+    assert re.match(r"\d+\.\d+\.\d+|b\d+|commit \w+$", description), description
+    _, advice = engine.examine(real.older_llama_server(), None)
+    assert "it refuses `n` above 1" in advice
+    assert "read a saved conversation again" in advice
 
 
 def test_a_llama_server_that_has_dropped_some_flags_still_serves(lab):

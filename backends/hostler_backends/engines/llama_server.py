@@ -1,6 +1,5 @@
 """The adapter for llama.cpp's own server, as an engine that Hostler starts."""
 
-import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -15,10 +14,9 @@ from ..models.memory import MIB, Footprint, kv_cache_bytes
 from ..protocol.abilities import CONTINUING, Ability
 from ..protocol.request import Json, Request
 from .engine import CacheLayout
-from .installation import output_of
 from .llama_cpp import BATCH, LlamaCppEngine
 from .llama_server_adapter import LlamaServerAdapter
-from .llama_server_build import Build, program_stamp
+from .llama_server_build import Build, examine_build, old_build_notice, program_stamp
 
 _OWN_VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # The starts of the environment variables that configure it.
 _RUNTIME = 90 * MIB
@@ -64,26 +62,12 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
 
     @classmethod
     def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
-        runs, output = output_of(["llama-server", "--version"], env)
-        version = re.search(r"version: .*", output)
-        if not (runs and version):
-            return f"It doesn't run: {output[-200:]}", f"Install it again: {cls.install_line()}"
-        losses = Build.on_path(env).losses()
-        if losses:
-            return version[0], cls._notice(losses)
-        if gpu and not _lists_a_gpu(env):
-            advice = "It has no GPU support, and this machine has a GPU. Install a Metal, CUDA, ROCm or Vulkan build."
-            return version[0], advice
-        return version[0], None
-
-    @classmethod
-    def _notice(cls, losses: list[str]) -> str:
-        return f"This llama-server lacks some flags: {'; '.join(losses)}. For a current one, run: {cls.install_line()}"
+        return examine_build(env, gpu, cls.install_line())
 
     def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
         build = Build.on_path(env)
         losses = build.losses(self._flags(address=""))
-        notice = self._notice(losses) if losses else None
+        notice = old_build_notice(losses, env) if losses else None
         return replace(self, build=build), notice
 
     @property
@@ -168,9 +152,3 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
             # the call. So the reply is begun for it.
             body["messages"] = [*request.messages, {"role": "assistant", "content": "<tool_call>\n"}]
         return body
-
-
-def _lists_a_gpu(env: Mapping[str, str]) -> bool:
-    _, output = output_of(["llama-server", "--list-devices"], env)
-    devices = output.rpartition("Available devices")[2]
-    return bool(re.search(r"^\s+(?!BLAS|CPU)\w+: ", devices, re.MULTILINE))

@@ -1,12 +1,30 @@
-"""Which flags the installed llama-server takes, read from its help. Its version number is no guide to that."""
+"""What the installed llama-server is and can do.
 
+Its flags are read from its help. Its build number is no guide to them, because that is a count of the commits in the
+builder's checkout: conda-forge's b9222 says 1, and a build from a source archive says 0.
+"""
+
+import os
 import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..machine import Gpu
 from .installation import output_of, stamp
+
+SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
+
+_RELEASES = "https://github.com/ggml-org/llama.cpp/releases"
+_LEAST_TRUE_BUILD_NUMBER = 1000
+_FIRST_RELEASE_THAT_MAY_SAVE_CHECKPOINTS = (0, 3)  # 1.0 saves them in its slot files, and releases before 0.3 don't.
+
+# Since August 2026 it prints "version: 1.0.0-dev (build 0, commit unknown)", and before that "version: 9222 (3c585b3)".
+_VERSION_LINES = (
+    re.compile(r"version: (?P<release>\d+\.\d+\S*) \(build (?P<number>\d+), commit (?P<commit>[^)]*)\)"),
+    re.compile(r"version: (?P<release>)(?P<number>\d+) \((?P<commit>[^)]*)\)"),
+)
 
 _LOSSES = {
     "--kv-unified": "it takes one request at a time",
@@ -32,7 +50,7 @@ class Build:
         """Returns the build that is on PATH. It runs the program the first time, and so may block."""
         key = program_stamp(env)
         if key not in _known_builds:
-            runs, output = output_of(["llama-server", "--help"], env)
+            runs, output = _ask("--help", env)
             if not (runs and "--ctx-size" in output):
                 # Starting it will show what is wrong.
                 return cls()
@@ -55,5 +73,112 @@ class Build:
         return [f"without {flag}, {cost}" for flag, cost in _LOSSES.items() if flag in flags and not self.takes(flag)]
 
 
+@dataclass(frozen=True)
+class Version:
+    """What `llama-server --version` says."""
+
+    name: str  # For showing.
+    release: tuple[int, ...] | None  # It is empty for a build from before releases had numbers, and None if unknown.
+
+    @classmethod
+    def read(cls, output: str) -> "Version | None":
+        """Finds the version among the lines that the program's backends print as they load."""
+        for pattern in _VERSION_LINES:
+            if match := pattern.search(output):
+                release = tuple(int(part) for part in re.findall(r"\d+", match["release"])[:3])
+                return cls(_version_name(**match.groupdict()), release)
+        # A fork or a later build may word it in another way, and is taken to be current.
+        match = re.search(r"^version: (.*)", output, re.MULTILINE)
+        return cls(match[1], None) if match else None
+
+    @property
+    def loses_checkpoints(self) -> bool:
+        """Whether its slot files are known to leave out the checkpoints of sliding-window and recurrent layers."""
+        return self.release is not None and self.release < _FIRST_RELEASE_THAT_MAY_SAVE_CHECKPOINTS
+
+
+def _version_name(release: str, number: str, commit: str) -> str:
+    parts = [release] if release else []
+    if int(number) >= _LEAST_TRUE_BUILD_NUMBER:
+        parts.append(f"b{number}")
+    if commit not in ("", "unknown"):
+        parts.append(f"commit {commit}")
+    return ", ".join(parts) or "an unnumbered build"
+
+
+def examine_build(env: Mapping[str, str], gpu: Gpu | None, install_line: str) -> tuple[str, str | None]:
+    """Returns the version of the build on PATH, and all that is wrong with it together with the fixes."""
+    runs, output = _ask("--version", env)
+    version = Version.read(output) if runs else None
+    advice = []
+    if version is None:
+        description = f"It doesn't run: {output[-200:]}"
+        advice.append(f"Install it again: {install_line}")
+    else:
+        description = version.name
+        if gpu and not _lists_a_gpu(env):
+            advice.append(
+                "It has no GPU support, and this machine has a GPU. Install a Metal, CUDA, ROCm or Vulkan build."
+            )
+        if costs := _costs_of_age(version, Build.on_path(env)):
+            advice.append(old_build_notice(costs, env))
+    if notice := _system_config_notice():
+        # It comes first because the other advice may end in a command.
+        advice.insert(0, notice)
+    return description, " ".join(advice) or None
+
+
+def old_build_notice(costs: list[str], env: Mapping[str, str]) -> str:
+    return f"This llama-server has limits: {'; '.join(costs)}. {_upgrade_advice(env)}"
+
+
+def _lists_a_gpu(env: Mapping[str, str]) -> bool:
+    _, output = _ask("--list-devices", env)
+    devices = output.rpartition("Available devices")[2]
+    return bool(re.search(r"^\s+(?!BLAS|CPU)\w+: ", devices, re.MULTILINE))
+
+
+def _costs_of_age(version: Version, build: Build) -> list[str]:
+    """Says what a user loses with this build, beside a current one. It holds only what is known to be so."""
+    costs = build.losses()
+    if not build.takes("--cache-list"):
+        # Both of these came later than that flag.
+        costs += ["it refuses `n` above 1", "a reasoning model's reply is not resumed after a crash"]
+    if version.loses_checkpoints:
+        costs.append("after a restart, hybrid and sliding-window models read a saved conversation again")
+        costs.append("it can't load the newest architectures")
+    return costs
+
+
+def _upgrade_advice(env: Mapping[str, str]) -> str:
+    """Says how to get a current build. conda-forge is not named, because its builds lag by months."""
+    program = _program(env)
+    if "Cellar" in program.resolve().parts:
+        return "For a current one, run: brew upgrade llama.cpp"
+    if shutil.which("brew", path=env.get("PATH")):
+        return f"For a current one, remove {program} and run: brew install llama.cpp"
+    return f"Put a current one from {_RELEASES} before it on PATH."
+
+
+def _system_config_notice() -> str | None:
+    """Warns of llama.cpp's system-wide config, if there is one. No flag or variable keeps a worker from reading it."""
+    if not os.path.exists(SYSTEM_CONFIG):  # noqa: PTH110 - Path.exists can raise
+        return None
+    return (
+        f"Current builds read {SYSTEM_CONFIG}, which can set any option that Hostler doesn't, such as an API key, a "
+        "draft model or `hf-repo`. Move it to ~/.config/llama.cpp/, which workers don't read."
+    )
+
+
+def _ask(flag: str, env: Mapping[str, str]) -> tuple[bool, str]:
+    """Runs llama-server with one flag, and returns whether it succeeded and all that it wrote."""
+    # It reads the user's config.ini before its flags, and a mistake there would make it fail.
+    return output_of(["llama-server", flag], {**env, "XDG_CONFIG_HOME": os.devnull})
+
+
 def program_stamp(env: Mapping[str, str]) -> str:
-    return stamp(Path(shutil.which("llama-server", path=env.get("PATH")) or ""))
+    return stamp(_program(env))
+
+
+def _program(env: Mapping[str, str]) -> Path:
+    return Path(shutil.which("llama-server", path=env.get("PATH")) or "")
