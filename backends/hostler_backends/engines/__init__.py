@@ -37,8 +37,12 @@ def choose_engine(kind: Format, task: Task, wanted: str | None, env: Mapping[str
     for engine in able:
         if engine.installed(env):
             return engine
-    fixes = [f"{engine.name} is not installed. Run: {engine.install_line()}" for engine in able]
-    raise ModelError("; or ".join(fixes))
+    raise ModelError("; or ".join(_not_installed(engine) for engine in able))
+
+
+def _not_installed(engine: type[Engine]) -> str:
+    fix = engine.why_not_installable() or f"Run: {engine.install_line()}"
+    return f"{engine.name} is not installed. {fix}"
 
 
 def adapter_for_listing(model: str, owned_by: object, continues: bool) -> tuple[Adapter, Format | None]:

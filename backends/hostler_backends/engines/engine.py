@@ -72,6 +72,11 @@ class Engine(Program):
         """Returns the shell command that installs the engine."""
 
     @classmethod
+    def why_not_installable(cls) -> str | None:
+        """Says why this machine can't have the engine at all, and what to do instead."""
+        return None
+
+    @classmethod
     @abstractmethod
     def identity(cls, env: Mapping[str, str]) -> str:
         """Returns a text that changes whenever the installed engine does."""

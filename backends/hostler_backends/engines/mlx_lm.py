@@ -13,6 +13,7 @@ from ..protocol.abilities import Ability
 from ..protocol.request import Request
 from .engine import CacheLayout, PythonEngine
 from .installation import dotted, package_version, package_versions, pip_install
+from .mlx_wheels import why_no_mlx_wheel
 
 _LARGEST_FUSED_HEAD = 128  # For larger attention heads, Metal holds all the scores of a prefill step, as a CPU does.
 _LEAST_SLOTS = 10
@@ -40,6 +41,10 @@ class MlxLm(PythonEngine):
     def install_line(cls) -> str:
         mlx = "mlx>=0.32.2" if sys.platform == "darwin" else "mlx[cpu]>=0.32.2"
         return pip_install("mlx-lm>=0.32.2,<0.33", mlx, "llguidance")
+
+    @classmethod
+    def why_not_installable(cls) -> str | None:
+        return why_no_mlx_wheel()
 
     @classmethod
     def identity(cls, env: Mapping[str, str]) -> str:
