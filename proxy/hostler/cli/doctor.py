@@ -10,11 +10,13 @@ from typing import NamedTuple
 from hostler_backends.engines import ENGINES
 
 from ..budget import Budget
+from ..catalog import Catalog
 from ..config import ConfigError, ServerSettings, Settings, config_file, load_settings
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import missing_repo
 from ..service.manager import Manager
 from ..service.managers import MANAGERS, NATIVE
+from ..service.privacy import privacy_warnings
 from ..upstream.listing import Listing, fetch_listing
 from ..web.listen import check_exposure, listen
 from . import CommandError
@@ -40,15 +42,17 @@ def run(arguments: Namespace) -> int:
     """Prints every finding, and returns 1 if any is a failure."""
     settings, config_finding = _load_config(arguments.config)
     budget = Budget.of(settings.memory)
+    catalog = Assembly(settings, budget).catalog()
     findings = [
         config_finding,
         *_check_engines(settings, budget),
         _check_port(settings),
         *_check_folders(settings),
-        *_check_models(settings, budget),
+        *_check_models(settings, catalog),
         *asyncio.run(_check_servers(settings)),
         _check_budget(budget),
         *_check_services(),
+        *_check_privacy(settings, catalog),
     ]
     console().print(table(("", "CHECK", "FINDING"), findings))
     failed = any(finding.level == FAIL for finding in findings)
@@ -81,8 +85,8 @@ def _check_engines(settings: Settings, budget: Budget) -> Iterator[Finding]:
         elif any(other.format is engine.format for other in installed):
             yield Finding(OK, engine.name, "not installed, and not needed")
         else:
-            message = f"not installed. For {engine.format.upper()} models, run: {engine.install_line()}"
-            yield Finding(level_if_missing, engine.name, message)
+            fix = engine.why_not_installable() or f"For {engine.format.upper()} models, run: {engine.install_line()}"
+            yield Finding(level_if_missing, engine.name, f"not installed. {fix}")
 
 
 def _check_port(settings: Settings) -> Finding:
@@ -114,9 +118,8 @@ def _check_folders(settings: Settings) -> Iterator[Finding]:
             yield Finding(FAIL, "folders", message)
 
 
-def _check_models(settings: Settings, budget: Budget) -> Iterator[Finding]:
+def _check_models(settings: Settings, catalog: Catalog) -> Iterator[Finding]:
     """Reports what can't be served: as a failure if the config names it, and as a warning if it was discovered."""
-    catalog = Assembly(settings, budget).catalog()
     usable = [model for model in catalog.models.values() if model.servable]
     if usable or settings.servers:
         yield Finding(OK, "models", f"{len(usable)} can be served from this machine")
@@ -169,3 +172,10 @@ def _check_service(manager: Manager) -> Finding:
         return Finding(OK, "service", description)
     restart = "hostler service restart --system" if manager.system else "hostler service restart"
     return Finding(FAIL, "service", f"{description}. See {manager.log}, and then run `{restart}`.")
+
+
+def _check_privacy(settings: Settings, catalog: Catalog) -> Iterator[Finding]:
+    """Reports the folders that a Mac keeps from a service. It is only a warning, because a grant can't be seen."""
+    if NATIVE == "launchd":
+        for warning in privacy_warnings(settings, catalog, Path.home()):
+            yield Finding(WARN, "service", warning)

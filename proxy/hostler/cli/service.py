@@ -8,11 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ..budget import Budget
 from ..config import ConfigError, Settings, config_file, load_settings, usual_config
 from ..config.variables import variables_file, write_variables
+from ..inventory.assembly import Assembly
+from ..logs import printable
 from ..service.launch import Launch, plain_variables, private_variables
+from ..service.launchd import Launchd
 from ..service.manager import Manager
 from ..service.managers import MANAGERS, NATIVE
+from ..service.privacy import privacy_warnings
 from ..web.listen import check_exposure
 from . import CommandError
 
@@ -91,6 +96,8 @@ def _install(manager: Manager, arguments: Namespace, user: pwd.struct_passwd) ->
     settings = load_settings(config)
     check_exposure(settings)
     definition = manager.render(_launch(manager, config, settings, user))
+    if isinstance(manager, Launchd):
+        _warn_of_protected_folders(settings, manager.home)
     if arguments.print:
         print(definition, end="")
         return
@@ -108,6 +115,12 @@ def _install(manager: Manager, arguments: Namespace, user: pwd.struct_passwd) ->
     print(f"Wrote {manager.file}, and asked for its start on http://{settings.listen.for_clients}.")
     print(f"`hostler service status` says whether it runs, and {manager.log} has its log.")
     print(f"Its private variables are in {env_file}.")
+
+
+def _warn_of_protected_folders(settings: Settings, home: Path) -> None:
+    catalog = Assembly(settings, Budget.of(settings.memory)).catalog()
+    for warning in privacy_warnings(settings, catalog, home):
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
 
 
 def _find_config(arguments: Namespace, home: Path) -> Path | None:
