@@ -93,7 +93,7 @@ class Version:
 
     @property
     def loses_checkpoints(self) -> bool:
-        """Whether its slot files are known to leave out the checkpoints of sliding-window and recurrent layers."""
+        """Whether its slot files are known to leave out the checkpoints that recurrent layers need."""
         return self.release is not None and self.release < _FIRST_RELEASE_THAT_MAY_SAVE_CHECKPOINTS
 
 
@@ -145,7 +145,7 @@ def _costs_of_age(version: Version, build: Build) -> list[str]:
         # Both of these came later than that flag.
         costs += ["it refuses `n` above 1", "a reasoning model's reply is not resumed after a crash"]
     if version.loses_checkpoints:
-        costs.append("after a restart, hybrid and sliding-window models read a saved conversation again")
+        costs.append("after a restart, hybrid models such as Qwen3.5 read a saved conversation again")
         costs.append("it can't load the newest architectures")
     return costs
 
