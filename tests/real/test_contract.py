@@ -19,10 +19,12 @@ pytestmark = pytest.mark.engines
 CONTEXT = 256  # llama-server has no smaller one
 COUNTING = "1, 2, 3, 4,"
 STRAY_BYTE = "122"  # 0xAC, which can't begin a character
+QUOTE = "18"  # The token for ", which a model that is biased to it writes wherever the grammar lets it.
+CLOSING_BRACE = "109"
 TOO_HARD = {"type": "string", "pattern": r"^\d+(?=x)$"}  # no engine has lookaheads
 
 
-@pytest.fixture(scope="module", params=[*real.CHAT_ENGINES, real.OLDER])
+@pytest.fixture(scope="module", params=[*real.CHAT_ENGINES, *real.OTHER_BUILDS])
 def hostler(request, shared_lab):
     hostler = shared_lab.hostler(models={"m": real.chat_variant(request.param, context=CONTEXT, preload=True)})
     hostler.engine = request.param
@@ -111,7 +113,7 @@ def test_an_overlong_prompt_is_a_400(hostler, stream):
 def test_output_that_is_not_utf8_does_not_cost_the_worker(hostler):
     (before,) = wait_until(lambda: hostler.workers("ready"), 120)
     reply = hostler.chat(messages=QUESTION, max_tokens=3, temperature=0, logit_bias={STRAY_BYTE: 100})
-    if hostler.engine == "llama-server":
+    if hostler.engine == "llama-server-9222":
         assert (reply.status_code, reply.json()["error"]["code"]) == (502, "bad_output")
     else:
         assert set(text_of(reply)) <= {"\ufffd"}
@@ -218,8 +220,9 @@ def test_a_schema_that_the_engine_cannot_follow_is_named_and_harms_nothing(hostl
 
 
 def test_a_json_object_and_a_schema_are_followed(hostler):
-    begun = ask(hostler, response_format={"type": "json_object"}, max_tokens=6).choices[0].message.content
-    assert begun.strip().startswith("{")
+    # The current llama-server lets dozens of spaces come before the object, and this model writes them all.
+    reply = ask(hostler, response_format={"type": "json_object"}, max_tokens=100, logit_bias={CLOSING_BRACE: 100})
+    assert json.loads(reply.choices[0].message.content) == {}
     schema = {
         "type": "object",
         "properties": {"city": {"type": "string", "pattern": r"^Lyon\d$"}},
@@ -228,6 +231,15 @@ def test_a_json_object_and_a_schema_are_followed(hostler):
     }
     reply = ask(hostler, response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}})
     assert re.fullmatch(r"Lyon\d", json.loads(reply.choices[0].message.content)["city"])
+
+
+@pytest.mark.parametrize("pattern", ["^K.*", r"^(?:K\-|Q\/)[^a-y-]\S$|^Z[\w.-]+?$", r'^K"\\\n$', r"^é+[!-/]{2}\$$"])
+def test_a_pattern_is_obeyed_and_the_string_still_ends(hostler, pattern):
+    schema = {"type": "string", "pattern": pattern}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    fields = {"max_tokens": 12, "temperature": 0, "logit_bias": {QUOTE: 100}, "response_format": wanted}
+    choice, _ = complete(hostler, "The capital of France is", **fields)
+    assert re.search(pattern, json.loads(choice["text"]))
 
 
 def test_a_model_whose_template_knows_no_tools_is_shown_them_and_can_be_made_to_call_one(hostler):

@@ -18,6 +18,7 @@ MODELS = cache_home() / "hostler-tests" / "models-1"  # a new number when a reci
 
 CHAT_ENGINES = ["llama-server", "llama-cpp-python", "mlx-lm"]
 OLDER = "llama-server-6441"
+OTHER_BUILDS = ["llama-server-9222", OLDER]  # They are on PATH under these names, beside the current one.
 
 Q8 = "SmolLM2-135M-Instruct-Q8_0.gguf"
 Q4 = "SmolLM2-135M-Instruct-Q4_0.gguf"
@@ -88,15 +89,15 @@ def miniature_variant(family, engine, **settings):
     return {"engine": engine, "source": miniature(family, engine), **settings}
 
 
-def older_llama_server():
-    """The environment in which `llama-server` is the oldest supported build."""
-    if not (program := shutil.which(OLDER)):
-        lacking(f"{OLDER} is not on PATH. .ci/run installs it")
+def older_llama_server(build=OLDER):
+    """The environment in which `llama-server` is an older build, by default the oldest that is supported."""
+    if not (program := shutil.which(build)):
+        lacking(f"{build} is not on PATH. .ci/run installs it")
     return {"PATH": f"{Path(program).resolve().parent}:{os.defpath}"}
 
 
 def chat_variant(engine, **settings):
     """A config's variant that runs SmolLM2 on an engine."""
-    if engine == OLDER:
-        return chat_variant("llama-server", env=older_llama_server(), **settings)
+    if engine in OTHER_BUILDS:
+        return chat_variant("llama-server", env=older_llama_server(engine), **settings)
     return {"engine": need(engine), "source": model(MLX if engine == "mlx-lm" else Q8), **settings}

@@ -16,7 +16,8 @@ from .simplify import simplify
 _CAUSES = {
     "Context size has been exceeded": Cause.POOL_FULL,
     "is too large to process": Cause.TOO_LONG,
-    "Failed to parse input at pos": Cause.BAD_OUTPUT,
+    "output that does not match the expected": Cause.BAD_OUTPUT,
+    "Failed to parse input at pos": Cause.BAD_OUTPUT,  # This is how older builds say it.
     "Failed to parse": Cause.BAD_REQUEST,
     "input is not supported": Cause.BAD_REQUEST,
     "Jinja Exception": Cause.BAD_REQUEST,

@@ -8,14 +8,10 @@ import msgspec
 
 from ..protocol.request import Json
 from .adapter import UnsupportedRequest
+from .llama_server_patterns import LONGEST_REPEAT, fitted_pattern
 
-_LONGEST_REPEAT = 1000  # Its grammars refuse about twice as many.
 _BOUNDS = ("maxLength", "minLength", "maxItems", "minItems")
 _BOUND_OR_PATTERN = re.compile(f'"(?:{"|".join(("pattern", *_BOUNDS))})"'.encode())
-
-_SHORTHAND_CLASSES = {r"\d": "0-9", r"\w": "A-Za-z0-9_", r"\s": " "}
-_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]")
-_ANCHORED_WITH_KNOWN_ESCAPES = re.compile(r"\^(?:[^\\]|\\[nt.()\[\]{}|*+?])*\$")
 
 # Older builds refuse a tool without these, and newer ones add them.
 _FUNCTION_DEFAULTS = {"name": "", "description": "", "parameters": {}}
@@ -43,28 +39,15 @@ def _fitted(schema: Any, may_drop: bool) -> Any:
     fitted = {}
     for key, value in schema.items():
         if key == "pattern" and isinstance(value, str):
-            value = _ESCAPE_OR_CLASS.sub(_spell_out_shorthand, value)
-        if _can_compile(key, value):
+            # The model reads a tool's schema too, and a pattern that is open at an end grows too long to read.
+            is_anchored = value.startswith("^") and value.endswith("$")
+            value = fitted_pattern(value) if is_anchored or not may_drop else None
+            can_compile = value is not None
+        else:
+            can_compile = not (key in _BOUNDS and isinstance(value, int | float) and value > LONGEST_REPEAT)
+        if can_compile:
             fitted[key] = _fitted(value, may_drop)
         elif not may_drop:
-            limits = f"bounds up to {_LONGEST_REPEAT}, and patterns from ^ to $ without look-arounds"
+            limits = f"bounds up to {LONGEST_REPEAT}, and patterns without look-arounds, back-references or \\b"
             raise UnsupportedRequest(f"can't follow this schema's `{key}`. It takes {limits}.")
     return fitted
-
-
-def _spell_out_shorthand(match: re.Match[str]) -> str:
-    """Replaces a shorthand class, which its grammars lack, with the characters that it stands for."""
-    text = match[0]
-    if text.startswith("["):
-        return re.sub(r"\\.", lambda escape: _SHORTHAND_CLASSES.get(escape[0], escape[0]), text)
-    if text in _SHORTHAND_CLASSES:
-        return f"[{_SHORTHAND_CLASSES[text]}]"
-    return text
-
-
-def _can_compile(key: str, value: Any) -> bool:
-    if key == "pattern" and isinstance(value, str):
-        return bool(_ANCHORED_WITH_KNOWN_ESCAPES.fullmatch(value)) and "(?" not in value
-    if key in _BOUNDS and isinstance(value, int | float):
-        return value <= _LONGEST_REPEAT
-    return True
