@@ -28,5 +28,5 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/hostler-tests
-          key: ${{ matrix.os }}-${{ hashFiles('.ci/run', 'tests/support/make_models.py', 'tests/support/parrot.py') }}
+          key: ${{ matrix.os }}-${{ hashFiles('.ci/*', 'constraints.txt', 'tests/support/*.py') }}
       - run: .ci/run
