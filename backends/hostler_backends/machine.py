@@ -1,13 +1,12 @@
 """How much memory this machine can give to models."""
 
+import os
 import platform
 import subprocess
 import sys
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-
-import psutil
 
 APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
 
@@ -22,6 +21,9 @@ _GPU_SHARE = 0.9
 _SMALLEST_DISCRETE_GPU = 3 * _GIB
 
 _COMMAND_TIMEOUT_SECONDS = 5
+
+# This runs in a child process, so that the proxy never loads Metal.
+_ASK_METAL = "import mlx.core as mx; print(mx.device_info()['max_recommended_working_set_size'])"
 
 
 class Gpu(StrEnum):
@@ -43,22 +45,23 @@ class Machine:
 
 def this_machine() -> Machine:
     """Measures the machine that Hostler runs on."""
-    ram = psutil.virtual_memory().total
+    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if APPLE_SILICON:
         wired_limit_mb = _output_of("/usr/sbin/sysctl", "-n", "iogpu.wired_limit_mb")
-        return apple_machine(ram, wired_limit_mb)
+        working_set = _output_of(sys.executable, "-P", "-c", _ASK_METAL)
+        return apple_machine(ram, wired_limit_mb, working_set)
     nvidia_mib = _output_of("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
     return other_machine(ram, Path("/"), nvidia_mib)
 
 
-def apple_machine(ram: int, wired_limit_mb: str) -> Machine:
+def apple_machine(ram: int, wired_limit_mb: str, working_set: str = "") -> Machine:
     """A Mac with Apple silicon, whose budget is what Metal recommends that the GPU use.
 
-    Asking Metal would load it into the proxy, so this follows its rule: the limit that is set with sysctl, or else
-    two thirds of up to 32 GiB of RAM and three quarters of more.
+    `working_set` is Metal's own answer, in bytes. Without MLX to ask for it, the budget is the limit that is set with
+    sysctl, or else the least that Metal gives: two thirds of up to 32 GiB of RAM, and three quarters of more.
     """
     default_limit = ram * 2 // 3 if ram <= 32 * _GIB else ram * 3 // 4
-    limit = _as_number(wired_limit_mb) * _MIB or default_limit
+    limit = _as_number(working_set) or _as_number(wired_limit_mb) * _MIB or default_limit
     return Machine(ram, limit, "Metal's recommended working set", Gpu.METAL)
 
 
