@@ -30,6 +30,7 @@ bench: .venv/.dev .tools/peers/.done  ## The proxy's own cost, beside smg and vl
 
 bench-models: .venv/.test  ## Reading headers, memory estimates and swapping; needs llama-server and ollama on PATH
 	PYTHONPATH=tests $(BIN)/python benchmarks/headers.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/kv_caches.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/swapping.py
 

@@ -24,6 +24,10 @@ def test_auto_follows_metals_working_set(ram, sysctl, budget):
     assert apple_machine(ram * GIB, sysctl).auto_bytes == budget * GIB
 
 
+def test_metals_own_answer_wins_over_the_rule():
+    assert apple_machine(32 * GIB, "0\n", "26800603136\n").auto_bytes == 26_800_603_136
+
+
 V2 = {"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/b/memory.max": "max\n", "sys/fs/cgroup/a/memory.max": 8 * GIB}
 V1 = {"proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/1\n", "sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB}
 VRAM = "sys/class/drm/card0/device/mem_info_vram_total"
@@ -63,6 +67,9 @@ def fit(tmp_path, monkeypatch):
     files.gguf(tmp_path / "embed", "bert", {"a": ("Q8_0", 2**16, 2**15)}, attention__causal=False, context_length=512)
     sizes = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
     files.mlx(tmp_path / "mlx", {"a.weight": ("F16", 2**16, 2**15)}, max_position_embeddings=131072, **sizes)
+    windows = {"layer_types": (["sliding_attention"] * 7 + ["full_attention"]) * 4, "sliding_window": 8192}
+    weights = {"a.weight": ("F16", 2**16, 2**15)}
+    files.mlx(tmp_path / "sliding", weights, max_position_embeddings=131072, **sizes, **windows)
     files.gguf(tmp_path / "tiny", context_length=2048)
 
     def fit(gib, models, gpu=Gpu.METAL, running=()):
@@ -96,11 +103,35 @@ def test_a_chat_model_leaves_room_for_the_embedding_model_whenever_both_can_fit(
     assert total(fit(gib, "a: chat, e: embed")) <= gib
 
 
-def test_mlx_gives_up_slots_for_context_unless_they_were_asked_for(fit):
-    chosen, asked, pooled = fit(21, "a: mlx, b: {source: mlx, parallel: 4}, c: chat")
-    assert (chosen.concurrency, asked.concurrency, pooled.concurrency) == (1, 4, 4)
-    assert chosen.context >= 32_768 > 2 * asked.context
-    assert fit(100, "a: mlx")[0].concurrency == 4
+def test_slots_share_one_pool_so_they_cost_a_full_attention_model_next_to_nothing(fit):
+    four, one = fit(21, "a: mlx, b: {source: mlx, parallel: 1}")
+    assert four.concurrency == 4
+    assert four.context >= one.context - 1024 >= 32_768
+
+
+def test_a_model_with_windows_gives_up_slots_for_context_unless_they_were_asked_for(fit):
+    chosen, asked = fit(10, "a: sliding, b: {source: sliding, parallel: 4}")
+    assert chosen.concurrency < asked.concurrency == 4
+    assert chosen.context >= 32_768 > asked.context
+    assert fit(100, "a: sliding")[0].concurrency == 4
+
+
+def test_a_model_that_fits_only_with_a_very_short_context_says_so(fit):
+    short, asked, limited = fit(9, "a: chat, b: {source: chat, context: 512}, c: tiny")
+    assert f"only with a context of {short.context:,} tokens" in short.notices[0]
+    assert short.context < 4096
+    assert asked.notices == limited.notices == fit(10, "a: chat")[0].notices == ()
+
+
+def test_a_worker_wires_its_own_reservation_or_nothing(fit):
+    def wired(variant):
+        command = variant.adapter.command("socket")
+        return int(command[command.index("--wired") + 1])
+
+    models = "a: mlx, b: {source: mlx, memory: 9GiB}, c: {source: mlx, wired: false}"
+    estimated, given, unwired, *ggufs = fit(100, models + ", d: chat, e: {source: chat, wired: false}")
+    assert [wired(each) for each in (estimated, given, unwired)] == [estimated.footprint.each, 9 * GIB, 0]
+    assert ["GGML_METAL_NO_RESIDENCY" in each.adapter.environment({}, "socket") for each in ggufs] == [False, True]
 
 
 def test_a_tight_budget_is_not_spent_on_a_model_that_cannot_fit_anyway(fit):

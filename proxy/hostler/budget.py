@@ -61,7 +61,12 @@ class Budget:
         fitted: dict[AnyVariant, AnyVariant] = {variant: variant for variant in variants}
         servable = [variant for variant in variants if isinstance(variant, Variant)]
         for variant, sized in self._choose_contexts(servable).items():
-            fitted[variant] = self._too_large(sized) if sized.footprint.of(1) > self.bytes else sized
+            if sized.footprint.of(1) > self.bytes:
+                fitted[variant] = self._too_large(sized)
+            elif _needs_a_context(variant):
+                fitted[variant] = replace(sized, context_notice=self._context_notice(sized))
+            else:
+                fitted[variant] = sized
         return fitted
 
     @property
@@ -101,13 +106,14 @@ class Budget:
         """Gives chat models one context, at which all of them fit in the free bytes."""
         tuned = chats
         context = self._chat_context(tuned, free, helper_sizes)
-        # Where each request has a cache of its own, one cache that holds an agent's prompt beats four that don't.
+        # Each slot has its own sliding window or recurrent state. One slot that holds an agent's prompt beats four
+        # that don't.
         for parallel in (2, 1):
             if context >= _ENOUGH_FOR_AN_AGENT:
                 break
             narrower = [each if each.settings.parallel else _tuned(each, parallel=parallel) for each in tuned]
             longer = self._chat_context(narrower, free, helper_sizes)
-            if longer > context * 1.25:
+            if longer >= _ENOUGH_FOR_AN_AGENT or longer > context * 1.25:
                 tuned = narrower
                 context = longer
         sized = [variant.with_context(context or self._context_alone(variant)) for variant in tuned]
@@ -123,6 +129,19 @@ class Budget:
     def _context_alone(self, variant: Variant) -> int:
         """Returns the context for a variant that doesn't fit with all its replicas, or with those that stay loaded."""
         return min(_largest_context([_one_worker(variant)], self.bytes), _USEFUL) or _STEP
+
+    def _context_notice(self, variant: Variant) -> str | None:
+        """Warns of a chat model that has under 4,096 tokens only because no more fit."""
+        engine = variant.adapter
+        assert isinstance(engine, Engine)
+        useful = variant.with_context(_USEFUL)
+        if _is_helper(variant) or useful.context == engine.context:
+            return None
+        return (
+            f"It fits only with a context of {engine.context:,} tokens, which is too short for most chats and any "
+            f"agent. With {useful.context:,} it would need {size_words(useful.footprint.of(1))}, and the memory budget "
+            f"is {self}. Use a smaller quantisation, raise `memory`, or unpin other models."
+        )
 
     def _too_large(self, variant: Variant) -> Unservable:
         needs = size_words(variant.footprint.of(1))

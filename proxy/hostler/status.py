@@ -35,6 +35,7 @@ def _variant_status(variant: AnyVariant, model: Model) -> dict[str, Any]:
         "memory_bytes": planned.footprint.of(1) if planned else 0,
         "fits": not (unservable and unservable.too_large),
         "problem": unservable.problem if unservable else None,
+        "notices": variant.notices,
     }
 
 

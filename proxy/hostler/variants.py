@@ -12,6 +12,7 @@ from hostler_backends.engines.command import Command
 from hostler_backends.engines.engine import Engine
 from hostler_backends.machine import Gpu
 from hostler_backends.models.info import Format, ModelError, ModelInfo
+from hostler_backends.models.measurement import Measurement
 from hostler_backends.models.memory import Footprint
 
 from .config import ServerSettings, VariantSettings
@@ -77,6 +78,11 @@ class _Described:
         """An engine's name, `command` or `server`. It is empty if nothing was found to run it."""
         raise NotImplementedError
 
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What its user should know, in whole sentences, although it doesn't stop it from being served."""
+        return self.info.notices if self.info else ()
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Variant(_Described):
@@ -88,6 +94,7 @@ class Variant(_Described):
     context: int | None = None  # In tokens. None means that it is not known.
     footprint: Footprint = Footprint()  # noqa: RUF009 - frozen
     keeps_context: bool = False  # A worker runs with this context, so the budget doesn't choose another.
+    context_notice: str | None = None  # It says that the budget left only a very short context, and what would help.
 
     @property
     def adapter_name(self) -> str:
@@ -97,6 +104,10 @@ class Variant(_Described):
     def managed(self) -> bool:
         """Whether Hostler starts and stops its workers."""
         return self.server is None
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return (*super().notices, self.context_notice) if self.context_notice else super().notices
 
     def with_engine(self, engine: Engine) -> "Variant":
         """Returns it as run by this engine, which decides its concurrency, context and memory."""
@@ -167,6 +178,14 @@ def as_planned(variant: AnyVariant) -> Variant | None:
     return variant if isinstance(variant, Variant) else variant.planned
 
 
+def unmeasured_engine(variant: AnyVariant) -> Engine | None:
+    """Returns a variant's engine, if that has not yet been asked about the model."""
+    planned = as_planned(variant)
+    if planned and isinstance(planned.adapter, Engine) and planned.adapter.measurement is None:
+        return planned.adapter
+    return None
+
+
 def environment(settings: VariantSettings) -> Mapping[str, str]:
     """Returns Hostler's own environment, without its key, and with a variant's `env` on top."""
     inherited = {name: value for name, value in os.environ.items() if name != "HOSTLER_API_KEY"}
@@ -193,22 +212,38 @@ def from_command(model: str, settings: VariantSettings, command: tuple[str, ...]
     )
 
 
-def from_file(model: str, settings: VariantSettings, info: ModelInfo, gpu: Gpu | None) -> AnyVariant:
-    """Returns the variant for a model's files, on the engine that the settings name or else the best installed one."""
+def engine_for(settings: VariantSettings, info: ModelInfo) -> type[Engine]:
+    """Returns the engine that the settings name, or else the best installed one. It raises a ModelError for none."""
+    if settings.format not in (None, info.format) and "format" not in settings.inherited:
+        raise ModelError(f"{info.path} is {info.format.upper()}, not {settings.format}. Remove `format`.")
     wanted = settings.engine
     if wanted and "engine" in settings.inherited and ENGINES[wanted].format is not info.format:
         # An engine that is set for a whole model applies only to the variants of its own format.
         wanted = None
+    return choose_engine(info.format, info.task, wanted, environment(settings))
+
+
+def from_file(model: str, settings: VariantSettings, info: ModelInfo, gpu: Gpu | None) -> AnyVariant:
+    """Returns the variant for a model's files, with whatever its engine has said of them before."""
     try:
-        if settings.format not in (None, info.format) and "format" not in settings.inherited:
-            raise ModelError(f"{info.path} is {info.format.upper()}, not {settings.format}. Remove `format`.")
-        engine = choose_engine(info.format, info.task, wanted, environment(settings))
+        engine = engine_for(settings, info)
+        measurement = engine.last_measurement(info.path, environment(settings))
+        # A dry run has no `args`, and they may be just what the model needs, such as `--trust-remote-code`.
+        if measurement and measurement.refusal and not settings.args:
+            raise ModelError(engine.explain_refusal(measurement.refusal))
     except ModelError as error:
         return Unservable(model=model, settings=settings, format=info.format, info=info, problem=str(error))
-    return on_engine(model, settings, engine, info, gpu)
+    return on_engine(model, settings, engine, info, gpu, measurement)
 
 
-def on_engine(model: str, settings: VariantSettings, kind: type[Engine], info: ModelInfo, gpu: Gpu | None) -> Variant:
+def on_engine(
+    model: str,
+    settings: VariantSettings,
+    kind: type[Engine],
+    info: ModelInfo,
+    gpu: Gpu | None,
+    measurement: Measurement | None = None,
+) -> Variant:
     """Returns the variant for a model's files on this engine. Without a `context`, the budget chooses one later."""
     engine = kind(
         model=model,
@@ -218,6 +253,9 @@ def on_engine(model: str, settings: VariantSettings, kind: type[Engine], info: M
         kv_bits=settings.kv_bits,
         args=settings.args,
         gpu=gpu,
+        wired=settings.wired,
+        memory_setting=settings.memory,
+        measurement=measurement,
     )
     variant = Variant(model=model, settings=settings, format=info.format, info=info, adapter=engine)
     return variant.with_context(settings.context or 1)

@@ -7,8 +7,10 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -200,6 +202,17 @@ def client(**options):
     return httpx.Client(timeout=120, trust_env=False, verify=False, **options)  # plain HTTP; loading CAs is slow
 
 
+@cache
+def _measurements_folder():
+    return tempfile.TemporaryDirectory(prefix="measurements-")
+
+
+def _share_measurements(home):
+    """Lets this home use the engines' measurements from earlier tests. A dry run on MLX takes seconds."""
+    (home / ".cache/hostler").mkdir(parents=True)
+    (home / ".cache/hostler/measurements").symlink_to(_measurements_folder().name)
+
+
 class Lab:
     """A folder and an empty home, and everything that a test started in them."""
 
@@ -211,6 +224,7 @@ class Lab:
         self._count = 0
         self.home = folder / "home"
         self.home.mkdir()
+        _share_measurements(self.home)
         foreign = (
             "HOSTLER_",
             "XDG_",

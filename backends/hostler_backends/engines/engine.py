@@ -1,12 +1,13 @@
 """What the adapters of the three engines share, so that a request means the same on each."""
 
+import asyncio
 import hashlib
 import os
 import sys
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -16,13 +17,14 @@ from msgspec.structs import replace
 
 from ..machine import Gpu
 from ..models.gguf import shards
-from ..models.info import Format, ModelError, ModelInfo, Task
+from ..models.info import Format, ModelError, ModelInfo, Shape, Task
+from ..models.measurement import NO_ANSWER, Measurement, remember, remembered
 from ..models.memory import Footprint, kv_cache_bytes
 from ..protocol.abilities import CONTINUING, Ability
 from ..protocol.history import TemplateRules
 from ..protocol.request import GENERATING, Json, Request
 from .adapter import EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Program
-from .installation import stamp
+from .installation import packages_stamp, stamp
 from .simplify import simplify
 from .tool_template import with_tools
 
@@ -59,6 +61,9 @@ class Engine(Program):
     parallel: int
     kv_bits: int | None = None
     gpu: Gpu | None = None
+    wired: bool = True  # On Metal, macOS is kept from paging its memory out.
+    memory_setting: int | None = None  # The bytes that the config reserves for a worker, in the place of the estimate.
+    measurement: Measurement | None = field(default=None, compare=False)  # It is None until the engine has been asked.
 
     # The installation
 
@@ -85,6 +90,48 @@ class Engine(Program):
     @abstractmethod
     def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
         """Returns the installed version, and what is wrong with it together with the fix."""
+
+    # Asking the engine about a model
+
+    @classmethod
+    @abstractmethod
+    async def dry_run(cls, path: Path, env: Mapping[str, str]) -> Measurement:
+        """Has the engine build a model without loading it, and returns its answer."""
+
+    @classmethod
+    def last_measurement(cls, path: Path, env: Mapping[str, str]) -> Measurement | None:
+        """Returns the answer that is remembered for these files and the installed engine, if there is one."""
+        return remembered(cls._measurement_key(path, env))
+
+    @classmethod
+    async def measure(cls, path: Path, env: Mapping[str, str]) -> Measurement:
+        """Asks the engine about a model, even if it has been asked before, and remembers its answer."""
+        key = await asyncio.to_thread(cls._measurement_key, path, env)
+        measurement = await cls.dry_run(path, env)
+        await asyncio.to_thread(remember, key, measurement)
+        return measurement
+
+    @classmethod
+    def explain_refusal(cls, refusal: str) -> str:
+        return f"{cls.name} can't load it: {refusal.rstrip('.')}. A newer {cls.name} or another build of it may work."
+
+    @classmethod
+    def _measurement_key(cls, path: Path, env: Mapping[str, str]) -> str:
+        return _digest(cls.name, cls._installation_stamp(env), [stamp(file) for file in _files_of(path)])
+
+    @classmethod
+    def _installation_stamp(cls, env: Mapping[str, str]) -> str:
+        """Returns a text that changes whenever the engine might answer differently."""
+        return cls.identity(env)
+
+    @property
+    def measured(self) -> Measurement:
+        return self.measurement or NO_ANSWER
+
+    @cached_property
+    def shape(self) -> Shape:
+        """The model's shape as the engine measured it, or else as its header suggests."""
+        return self.measured.correct(self.info.shape)
 
     # What a worker can do, and what it costs
 
@@ -113,24 +160,24 @@ class Engine(Program):
 
     # Its KV cache
 
+    @abstractmethod
+    def kv_bytes(self, requests: int) -> int:
+        """The size of the KV cache and the recurrent states when this many requests fill the context between them."""
+
     def cache_layout(self, concurrency: int) -> CacheLayout:
         """Describes the cache of a worker that says that it runs this many requests at once."""
         return CacheLayout(slots=concurrency, can_save=True, pool_tokens=self.context)
 
     def saved_bytes(self, tokens: int) -> int:
         """Estimates the size of the file that a slot with this many tokens is saved to."""
-        return kv_cache_bytes(self.info.shape, tokens, self.kv_bits)
+        return kv_cache_bytes(self.shape, tokens, self.kv_bits)
 
     def cache_key(self, env: Mapping[str, str]) -> str:
         """Names what a saved KV cache depends on: the weights, the engine and its settings, but not the context."""
-        path = self.info.path
-        files = [path]
-        with suppress(OSError, ModelError):
-            files = sorted(path.glob("[!.]*.*")) if path.is_dir() else shards(path)
+        files = _files_of(self.info.path)
         # An argument may name a file that changes the weights, such as a LoRA.
         files += [Path(word) for word in self.args if os.path.isfile(word)]  # noqa: PTH113 - Path's can raise
-        facts = (self.name, self.identity(env), [stamp(file) for file in files], self.kv_bits, self.args)
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
+        return _digest(self.name, self.identity(env), [stamp(file) for file in files], self.kv_bits, self.args)
 
     # Starting a worker
 
@@ -181,6 +228,18 @@ class Engine(Program):
         return body
 
 
+def _files_of(path: Path) -> list[Path]:
+    """Lists a model's files: those in its folder, or its shards."""
+    with suppress(OSError, ModelError):
+        # A broken link would have a new stamp each time.
+        return sorted(filter(Path.exists, path.glob("[!.]*.*"))) if path.is_dir() else shards(path)
+    return [path]
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
+
+
 def _spell_sampling(request: Request, body: Json) -> None:
     """Turns the sampling values that mean different things on different engines into ones that mean the same."""
     penalty = body.pop("repetition_penalty", request.repeat_penalty)
@@ -209,6 +268,11 @@ class PythonEngine(Engine):
             Ability.LOGPROBS_BESIDE_TOOLS,
         }
     )
+
+    @classmethod
+    def _installation_stamp(cls, env: Mapping[str, str]) -> str:
+        # A model may be refused for want of another package, such as its tokenizer's.
+        return packages_stamp()
 
     def may_write_silently(self, request: Request) -> bool:
         # Our workers send a comment for each step that has no text.

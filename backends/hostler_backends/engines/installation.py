@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import site
 import subprocess
 import sys
 import uuid
@@ -17,6 +18,12 @@ def stamp(file: Path) -> str:
     except OSError:
         return uuid.uuid4().hex
     return f"{file.resolve()} {status.st_size} {status.st_mtime_ns}"
+
+
+def packages_stamp() -> str:
+    """Returns a text that changes whenever any Python package is installed, upgraded or removed."""
+    folders = map(Path, [*site.getsitepackages(), site.getusersitepackages()])
+    return " ".join(stamp(folder) for folder in folders if folder.is_dir())
 
 
 def package_versions(*names: str) -> str:

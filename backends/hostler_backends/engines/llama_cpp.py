@@ -2,20 +2,22 @@
 
 import math
 import platform
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..machine import Gpu
 from ..models.info import Format, Task
 from ..models.memory import MIB, Footprint, activation_values
 from .engine import Engine
+from .llama_cpp_report import DRY_RUN_CONTEXT
 
 BATCH = 512  # The tokens that it computes at once.
+POOL_STEP = 256  # It rounds a KV cache up to a multiple of this many tokens.
 
 # On a CPU, llama.cpp copies tensors of these types into a layout of its own.
 _REPACKED = {"Q4_0", "Q4_K", "Q2_K", "IQ4_NL", "MXFP4"}
 _REPACKED_ON_ARM = _REPACKED | {"Q5_K", "Q6_K", "Q8_0"}
 
-_POOL_STEP = 256  # It rounds its KV pool up to a multiple of this many tokens.
 _BYTES_PER_VALUE = 4  # It computes in 32-bit floats.
 _MASK_BYTES = 6  # For each pair of a token in the batch and a token in the pool.
 _VOCABULARY_BYTES = 600  # For each token of the vocabulary.
@@ -40,12 +42,19 @@ class LlamaCppEngine(Engine):
     @property
     def pool_tokens(self) -> int:
         """The size of the KV pool, which all of a worker's slots share."""
-        return math.ceil(self.context / _POOL_STEP) * _POOL_STEP
+        return math.ceil(self.context / POOL_STEP) * POOL_STEP
+
+    def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
+        env = super().environment(inherited, address)
+        if not self.wired:
+            # On Metal it wires its own buffers and no more, through residency sets.
+            env["GGML_METAL_NO_RESIDENCY"] = "1"
+        return env
 
     def _footprint(self, runtime: int, caches: int) -> Footprint:
         """Adds llama.cpp's buffers and the weights to the bytes of an engine's runtime and KV caches."""
         info = self.info
-        each = runtime + caches + self._compute_bytes + info.shape.vocabulary * _VOCABULARY_BYTES
+        each = runtime + caches + self._compute_bytes + self.shape.vocabulary * _VOCABULARY_BYTES
         if info.projector and self.sees_images:
             each += info.projector_bytes + _IMAGE_BUFFERS
         if self.gpu is Gpu.DISCRETE:
@@ -58,8 +67,11 @@ class LlamaCppEngine(Engine):
     @property
     def _compute_bytes(self) -> int:
         """The buffers for one batch: its activations, its logits and its attention mask."""
-        shape = self.info.shape
+        shape = self.shape
         pool = self.pool_tokens
+        if self.measured.compute_bytes and self.info.task is Task.CHAT:
+            # Only the mask grows with the pool.
+            return self.measured.compute_bytes + _MASK_BYTES * BATCH * max(pool - DRY_RUN_CONTEXT, 0)
         # An input to embed or to rerank must fit in one batch.
         batch = min(BATCH, pool) if self.info.task is Task.CHAT else pool
         values = activation_values(shape, batch) + batch * shape.vocabulary

@@ -4,13 +4,17 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 from ..machine import Gpu
 from ..models.info import Task
+from ..models.measurement import Measurement
 from ..models.memory import MIB, Footprint, kv_cache_bytes
+from .dry_run import lines_of_dry_run
 from .engine import PythonEngine
 from .installation import dotted, output_of, package_version, package_versions, pip_install
-from .llama_cpp import LlamaCppEngine
+from .llama_cpp import BATCH, LlamaCppEngine
+from .llama_cpp_report import DRY_RUN_CONTEXT, is_past_report, read_report
 
 _RUNTIME = 110 * MIB
 _CACHE_TYPES = {4: 2, 8: 8}  # These are ggml's numbers for q4_0 and q8_0, by their bits.
@@ -47,15 +51,22 @@ class LlamaCppPython(LlamaCppEngine, PythonEngine):
             return dotted(version), advice
         return dotted(version), None
 
+    @classmethod
+    async def dry_run(cls, path: Path, env: Mapping[str, str]) -> Measurement:
+        command = [*cls.worker_command("llama_dry_run"), str(path), str(DRY_RUN_CONTEXT), str(BATCH)]
+        return read_report(await lines_of_dry_run(command, env, is_past_report))
+
     @property
     def concurrency(self) -> int:
         return 1
 
     @property
     def footprint(self) -> Footprint:
+        return self._footprint(_RUNTIME, self.kv_bytes(requests=1))
+
+    def kv_bytes(self, requests: int) -> int:
         # It keeps every token even in a sliding window's cache, as if the whole pool were one batch.
-        cache = kv_cache_bytes(self.info.shape, self.pool_tokens, self.kv_bits, batch=self.pool_tokens)
-        return self._footprint(_RUNTIME, cache)
+        return kv_cache_bytes(self.shape, self.pool_tokens, self.kv_bits, requests=requests, batch=self.pool_tokens)
 
     def command(self, address: str) -> list[str]:
         words: list[object] = ["--socket", address, "--model_path", self.info.path, "--n_ctx", self.context]

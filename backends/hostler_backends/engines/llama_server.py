@@ -1,20 +1,25 @@
 """The adapter for llama.cpp's own server, as an engine that Hostler starts."""
 
+import asyncio
 import shutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
 from ..machine import Gpu
 from ..models.info import Task
+from ..models.measurement import NO_ANSWER, Measurement
 from ..models.memory import MIB, Footprint, kv_cache_bytes
 from ..protocol.abilities import CONTINUING, Ability
 from ..protocol.request import Json, Request
+from .dry_run import lines_of_dry_run
 from .engine import CacheLayout
-from .llama_cpp import BATCH, LlamaCppEngine
+from .llama_cpp import BATCH, POOL_STEP, LlamaCppEngine
+from .llama_cpp_report import DRY_RUN_CONTEXT, is_past_report, read_report
 from .llama_server_adapter import LlamaServerAdapter
 from .llama_server_build import Build, examine_build, old_build_notice, program_stamp
 
@@ -64,6 +69,20 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
     def examine(cls, env: Mapping[str, str], gpu: Gpu | None) -> tuple[str, str | None]:
         return examine_build(env, gpu, cls.install_line())
 
+    @classmethod
+    async def dry_run(cls, path: Path, env: Mapping[str, str]) -> Measurement:
+        # With `--fit` it makes a context with no memory behind it before it loads anything, and is killed after that.
+        build = await asyncio.to_thread(Build.on_path, env)
+        if not (build.help and build.takes("--fit")):
+            return NO_ANSWER
+        with TemporaryDirectory(prefix="hostler-") as folder:
+            address = f"{folder}/worker.sock"
+            words: list[object] = ["llama-server", "--model", path, "--host", address, "--fit", "on", "--verbose"]
+            words += ["--ctx-size", DRY_RUN_CONTEXT, "--batch-size", BATCH, "--parallel", 1, "--log-colors", "off"]
+            command = [str(word) for word in words]
+            lines = await lines_of_dry_run(command, _without_own_settings(env, address), is_past_report, Path(folder))
+        return read_report(lines)
+
     def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
         build = Build.on_path(env)
         losses = build.losses(self._flags(address=""))
@@ -91,10 +110,11 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
 
     @property
     def footprint(self) -> Footprint:
-        shape = self.info.shape
-        cache = kv_cache_bytes(shape, self.pool_tokens, self.kv_bits, requests=self.parallel, batch=BATCH + 256)
-        checkpoint = kv_cache_bytes(shape.bounded, self.pool_tokens, self.kv_bits, requests=self.parallel)
-        return self._footprint(_RUNTIME, cache + _CHECKPOINTS * checkpoint)
+        checkpoint = kv_cache_bytes(self.shape.bounded, self.pool_tokens, self.kv_bits, requests=self.parallel)
+        return self._footprint(_RUNTIME, self.kv_bytes(self.parallel) + _CHECKPOINTS * checkpoint)
+
+    def kv_bytes(self, requests: int) -> int:
+        return kv_cache_bytes(self.shape, self.context, self.kv_bits, requests=requests, batch=BATCH, step=POOL_STEP)
 
     def command(self, address: str) -> list[str]:
         words = ["llama-server"]
@@ -120,7 +140,8 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
             "--slot-save-path": Path(address).parent,
         }
         if not self.maps_weights:
-            flags["--no-mmap"] = None
+            # Older builds have another flag for this.
+            flags |= {"--load-mode": "none"} if self.build.takes("--load-mode") else {"--no-mmap": None}
         if not self.build.tunes_itself:
             flags["--flash-attn"] = None
             flags["--gpu-layers"] = 999
@@ -140,9 +161,7 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         return flags
 
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
-        # Settings meant for a llama-server run by hand would make this one ask for a key, or load another model.
-        kept = {name: value for name, value in inherited.items() if not name.startswith(_OWN_VARIABLES)}
-        return super().environment(kept, address)
+        return super().environment(_without_own_settings(inherited, address), address)
 
     def _to_body(self, request: Request) -> Json:
         body = super()._to_body(request)
@@ -152,3 +171,11 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
             # the call. So the reply is begun for it.
             body["messages"] = [*request.messages, {"role": "assistant", "content": "<tool_call>\n"}]
         return body
+
+
+def _without_own_settings(env: Mapping[str, str], address: str) -> dict[str, str]:
+    """Hides the settings of a llama-server run by hand. They would make ours ask for a key, or load another model."""
+    kept = {name: value for name, value in env.items() if not name.startswith(_OWN_VARIABLES)}
+    # It reads llama.cpp/config.ini in this folder. The socket's folder has none.
+    kept["XDG_CONFIG_HOME"] = str(Path(address).parent)
+    return kept

@@ -2,15 +2,21 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Self
+
+import msgspec
 
 from ..machine import Gpu
 from ..models.info import Format, Task
+from ..models.measurement import NO_ANSWER, Attention, Measurement
 from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
 from ..protocol.abilities import Ability
 from ..protocol.request import Request
+from .dry_run import lines_of_dry_run
 from .engine import CacheLayout, PythonEngine
 from .installation import dotted, package_version, package_versions, pip_install
 from .mlx_wheels import why_no_mlx_wheel
@@ -26,7 +32,7 @@ _BUFFER_CACHE = 64 * MIB  # The freed buffers that MLX may keep. By default it k
 
 @dataclass(frozen=True, kw_only=True)
 class MlxLm(PythonEngine):
-    """mlx-lm for one model folder. It has no shared KV pool: each running request has a cache of its own."""
+    """mlx-lm for one model folder. Our worker makes its requests share one pool of tokens."""
 
     name = "mlx-lm"
     format = Format.MLX
@@ -66,6 +72,15 @@ class MlxLm(PythonEngine):
             return version, f"{'. '.join(faults)}. Run: {cls.install_line()}"
         return version, None
 
+    @classmethod
+    async def dry_run(cls, path: Path, env: Mapping[str, str]) -> Measurement:
+        command = [*cls.worker_command("mlx_dry_run"), str(path)]
+        # The libraries' warnings come in the same stream as the answer.
+        for line in reversed(await lines_of_dry_run(command, {**env, "HF_HUB_OFFLINE": "1"})):
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(line, type=Measurement)
+        return NO_ANSWER
+
     def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
         if self.kv_bits in (4, 8) and not self._quantized_bits:
             return self, "mlx-lm can't quantise a sliding window's cache, so `kv_bits` has no effect."
@@ -91,32 +106,31 @@ class MlxLm(PythonEngine):
         return CacheLayout(slots=max(concurrency, _LEAST_SLOTS), can_save=True, shares_prefixes=True)
 
     def saved_bytes(self, tokens: int) -> int:
-        return kv_cache_bytes(self.info.shape, tokens, self._quantized_bits)
+        return self._bytes_of(tokens, requests=1)
+
+    def kv_bytes(self, requests: int) -> int:
+        return self._bytes_of(self.context, requests)
 
     @property
     def footprint(self) -> Footprint:
-        shape = self.info.shape
-        values = activation_values(shape, self._prefill_step)
-        if not self._has_fused_attention:
-            values += 2 * shape.heads * self._prefill_step * self.context
-        compute = self.concurrency * values * shape.value_bits // 8
-        # A batch's caches are copied when a request joins or leaves it. One more holds the idle conversations.
-        caches = (2 * self.concurrency + 1) * self._cache_bytes
-        fixed = _RUNTIME + shape.vocabulary * _VOCABULARY_BYTES + _BUFFER_CACHE
+        fixed = _RUNTIME + self.shape.vocabulary * _VOCABULARY_BYTES + _BUFFER_CACHE
+        weights = self.measured.weights_bytes or self.info.weights_bytes
         # Replicas share nothing, because each reads its own copy of the weights.
-        return Footprint(fixed + self.info.weights_bytes + caches + compute)
+        return Footprint(fixed + weights + self._cache_bytes + self._compute_bytes)
 
     def command(self, address: str) -> list[str]:
+        reserved = self.memory_setting or self.footprint.each
         flags: dict[str, object] = {
             "--socket": address,
             "--context": self.context,
             "--model": self.info.path,
             "--decode-concurrency": self.concurrency,
-            "--prompt-concurrency": self.concurrency,
             "--log-level": "WARNING",
             "--prefill-step-size": self._prefill_step,
+            "--memory": reserved,
+            "--wired": reserved if self.wired else 0,
             "--buffer-cache": _BUFFER_CACHE,
-            "--kept-bytes": self._cache_bytes,
+            "--cache-bytes": self._cache_bytes,
             "--shared-step-size": max(self._prefill_step // 4, 1),
             "--prompt-cache-size": _ENTRIES_PER_SLOT * self.cache_layout(self.concurrency).slots,
         }
@@ -129,25 +143,46 @@ class MlxLm(PythonEngine):
     @property
     def _quantized_bits(self) -> int | None:
         """The bits of the KV cache, if it is quantised. With a sliding window it can't be: every request would fail."""
-        has_window = any(layer.window for layer, _ in self.info.shape.layer_counts)
+        has_window = any(layer.window for layer, _ in self.shape.layer_counts)
         return self.kv_bits if self.kv_bits in (4, 8) and not has_window else None
 
     @property
     def _has_fused_attention(self) -> bool:
         """Whether attention runs without holding its scores in memory."""
-        return self.gpu is Gpu.METAL and not self._quantized_bits and self.info.shape.head_size <= _LARGEST_FUSED_HEAD
+        return self.gpu is Gpu.METAL and not self._quantized_bits and self._attention.head_size <= _LARGEST_FUSED_HEAD
 
     @property
     def _prefill_step(self) -> int:
         """How many tokens of a prompt are read at once. It is fewer where all their attention scores are held."""
-        return min(2048 if self._has_fused_attention else 512, self.context)
+        holds_scores = self._attention.scores_in_mask or not self._has_fused_attention
+        return min(512 if holds_scores else 2048, self.context)
+
+    @property
+    def _attention(self) -> Attention:
+        shape = self.shape
+        widest = max((layer.kv_values for layer in self.info.shape.layers), default=0)
+        return self.measured.attention or Attention(shape.heads, shape.head_size, widest)
+
+    @property
+    def _compute_bytes(self) -> int:
+        """The arrays that live during one step of prefill, at the end of the context. Prompts are read one by one."""
+        attention = self._attention
+        values = activation_values(self.shape, self._prefill_step)
+        # A layer's keys and values are copied as its cache grows, or expanded from a latent cache.
+        values += attention.kv_values * self.context
+        score_matrices = 0 if self._has_fused_attention else 2
+        if attention.scores_in_mask:
+            score_matrices += 2
+        values += score_matrices * attention.heads * self._prefill_step * self.context
+        return values * self.shape.value_bits // 8
 
     @property
     def _cache_bytes(self) -> int:
-        """The size of one full cache."""
-        tokens = self.context + _CACHE_STEP
-        size = kv_cache_bytes(self.info.shape, tokens, self._quantized_bits, batch=self._prefill_step)
-        if self._quantized_bits:
-            # It has a bias beside each scale, which llama.cpp's has not.
-            return size * 9 // 8
-        return size
+        """The memory for all KV caches, running and kept. mlx_pool.py says why it is two pools."""
+        # Each request's cache grows in steps, and a sliding window holds a step of prefill on top of its size.
+        pool = self._bytes_of(self.context + _CACHE_STEP * self.concurrency, self.concurrency, self._prefill_step)
+        return pool + self._bytes_of(self.context + _CACHE_STEP, 1, self._prefill_step)
+
+    def _bytes_of(self, tokens: int, requests: int, batch: int = 0) -> int:
+        # Its quantised cache has a 16-bit scale and bias for each 64 values, which is as much as llama.cpp's scales.
+        return kv_cache_bytes(self.shape, tokens, self._quantized_bits, requests=requests, batch=batch)

@@ -1,6 +1,7 @@
 """Works out from a GGUF header what each layer of a model keeps in memory for a request.
 
 memory.py has the theory. The tensors' names show which layers are recurrent, and the hyperparameters give the sizes.
+This is only the first guess, which the engine's measurement replaces.
 """
 
 import re
@@ -94,11 +95,11 @@ def _layer(hyperparameters: Hyperparameters, index: int, modules: set[str]) -> L
 
     value_size = hyperparameters.number("attention.value_length", default=head_size)
     kv_heads = hyperparameters.number("attention.head_count_kv", default=heads, layer=index)
-    return Layer(
-        kv_values=kv_heads * (key_size + value_size),
-        window=_sliding_window(hyperparameters, index),
-        state_values=state_values,
-    )
+    window = _sliding_window(hyperparameters, index)
+    if window:
+        key_size = hyperparameters.number("attention.key_length_swa", default=key_size)
+        value_size = hyperparameters.number("attention.value_length_swa", default=value_size)
+    return Layer(kv_values=kv_heads * (key_size + value_size), window=window, state_values=state_values)
 
 
 def _state_values(hyperparameters: Hyperparameters) -> int:

@@ -10,6 +10,7 @@ A model may mix them, so its `Shape` lists every layer. It also needs scratch me
 that it is reading. Each engine's adapter adds these up in the way that its engine allocates them.
 """
 
+import math
 from dataclasses import dataclass
 
 from .info import Shape
@@ -20,7 +21,7 @@ _GIB = 2**30
 
 # The real bits of a value in a quantised KV cache, which also stores a 16-bit scale for each 32 values.
 _QUANTIZED_BITS: dict[int | None, float] = {8: 8.5, 4: 4.5}
-_STATE_VALUE_BYTES = 4  # a recurrent state is counted as float32, whatever the KV cache's type is
+STATE_VALUE_BYTES = 4  # a recurrent state is counted as float32, whatever the KV cache's type is
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,13 @@ class Footprint:
         return self.shared + self.each * workers
 
 
-def kv_cache_bytes(shape: Shape, tokens: int, kv_bits: int | None = None, *, requests: int = 1, batch: int = 0) -> int:
+def kv_cache_bytes(
+    shape: Shape, tokens: int, kv_bits: int | None = None, *, requests: int = 1, batch: int = 0, step: int = 1
+) -> int:
     """The size of the KV cache and the recurrent states of `requests` requests that have `tokens` tokens between them.
 
     `batch` is how many tokens of a prompt the engine reads at once. A sliding window holds those on top of its size.
+    The engine allocates room for `step` tokens at a time.
     """
     kv_values = 0
     state_values = 0
@@ -48,10 +52,10 @@ def kv_cache_bytes(shape: Shape, tokens: int, kv_bits: int | None = None, *, req
         kept_tokens = tokens
         if layer.window:
             kept_tokens = min(tokens, layer.window * requests + batch)
-        kv_values += count * layer.kv_values * kept_tokens
+        kv_values += count * layer.kv_values * math.ceil(kept_tokens / step) * step
         state_values += count * layer.state_values * requests
     bits = _QUANTIZED_BITS.get(kv_bits, shape.value_bits)
-    return int(kv_values * bits / 8) + state_values * _STATE_VALUE_BYTES
+    return int(kv_values * bits / 8) + state_values * STATE_VALUE_BYTES
 
 
 def activation_values(shape: Shape, tokens: int) -> int:

@@ -1,6 +1,7 @@
 """Works out from a folder's config.json what each layer of a model keeps in memory for a request.
 
 memory.py has the theory. Architectures have different names for the same dimension, so most lookups try several keys.
+This is only the first guess, which the engine's measurement replaces.
 """
 
 from collections.abc import Mapping

@@ -8,4 +8,5 @@ Both answer a subset of llama-server's HTTP API, so that the proxy can treat all
 
 Both models use chat.py to prepare messages for a chat template, markup.py to know the markers of reasoning and tool
 calls, and constraint.py to follow a JSON schema. mlx_worker.py and llama_worker.py are the two programs.
+mlx_dry_run.py and llama_dry_run.py are two more, which measure a model without loading it.
 """

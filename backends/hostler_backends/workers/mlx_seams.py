@@ -16,12 +16,13 @@ mlx-lm 0.32 has no hooks, so Hostler overrides or replaces the names in `_SEAMS`
     _tokenize                   to prepare a request with Hostler's code, while an error still fails only that request
     _make_sampler               to use the sampler that was prepared
     _make_logits_processors     to use the logits processors that were prepared
-    _next_request               to save and restore KV caches between requests, and to learn that the model is loaded
+    _next_request               to hold requests back until the pool has room, and to save and restore KV caches
     _serve_single               to know which requests are served outside a batch
-    BatchGenerator              to shorten prefill steps while others decode, and to keep a cancelled request's cache
+    BatchGenerator              to run the requests in one pool of tokens, as mlx_pool.py explains
 """
 
 import json
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -33,6 +34,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import server
 from mlx_lm.models.cache import can_trim_prompt_cache, load_prompt_cache, save_prompt_cache
+
+from .mlx_layers import Cache
+from .mlx_pool import PoolLimits, TokenPool
 
 _SEAMS = {
     server: ("_make_sampler", "_make_logits_processors", "BatchGenerator"),
@@ -73,6 +77,7 @@ class Submission:
         self.is_cancelled = is_cancelled
         self.responses: SimpleQueue[Any] = SimpleQueue()
         self.context: Any = None  # its `GenerationContext`, once it is accepted
+        self.tokenized: Any = None  # what `prepare` returned
         self.is_unbatched = False
         self.sampler: Any = None
         self.logits_processors: Any = None
@@ -122,6 +127,19 @@ class _CacheTask:
 class _PromptCaches(server.LRUPromptCache):  # type: ignore[misc]
     """mlx-lm's store of KV caches, each under the tokens that it holds."""
 
+    def __init__(self, provider: Any, cache_bytes: int) -> None:
+        """`cache_bytes` is for these caches and those of the running requests together."""
+        super().__init__(provider.cli_args.prompt_cache_size, cache_bytes)
+        self._provider = provider
+        self.cache_bytes = cache_bytes
+
+    def keep(self, tokens: list[int], cache: Cache) -> None:
+        self.insert_cache(self._provider.model_key, list(tokens), cache)
+
+    def make_room(self, running_bytes: int) -> None:
+        self.max_bytes = max(self.cache_bytes - running_bytes, 0)
+        self.trim_to(n_bytes=self.max_bytes)
+
     def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
         """The best cache for a prompt, and the tokens that are left to read, of which there is always at least one.
 
@@ -137,16 +155,16 @@ class _PromptCaches(server.LRUPromptCache):  # type: ignore[misc]
 class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
     """mlx-lm's `ResponseGenerator` with Hostler's changes. A process can have only one, since it patches mlx-lm."""
 
-    def __init__(self, provider: Any, max_cache_bytes: int, shared_step_size: int) -> None:
-        """Starts the thread, which begins by loading the model.
-
-        `shared_step_size` is the most tokens in a step of prefill while other requests are decoding.
-        """
+    def __init__(self, provider: Any, limits: PoolLimits, cache_bytes: int) -> None:
+        """Starts the thread, which begins by loading the model. `cache_bytes` is for all KV caches together."""
         self.loaded = Event()
+        self._limits = limits
+        self._pool: TokenPool | None = None
+        self._waiting: deque[Any] = deque()  # The requests that the pool has had no room for, oldest first.
         server._make_sampler = lambda submission, tokenizer: submission.sampler
         server._make_logits_processors = lambda submission: submission.logits_processors
-        server.BatchGenerator = _batch_generator_class(self, shared_step_size)
-        super().__init__(provider, _PromptCaches(provider.cli_args.prompt_cache_size, max_cache_bytes))
+        server.BatchGenerator = self._new_pool
+        super().__init__(provider, _PromptCaches(provider, cache_bytes))
         self._time_budget = server.TimeBudget(_BATCH_SECONDS)
 
     # These are called from the HTTP server's threads.
@@ -179,17 +197,32 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
 
     # These run on the generation thread.
 
+    def _new_pool(self, model: Any, **mlx_options: Any) -> TokenPool:
+        self._pool = TokenPool(model, self._limits, self.prompt_cache)
+        return self._pool
+
     def _next_request(self, timeout: float | None = None) -> Any:
-        """Takes the next item from the queue. A cache task is run here, and mlx-lm is told that nothing came."""
+        """Takes an item from the queue, and returns the oldest request if the pool has room for it, or else None."""
         self.loaded.set()  # mlx-lm first asks for a request when it has loaded the model
-        request = super()._next_request(timeout)
-        if isinstance(request, _CacheTask):
-            request.run()
-            return None
-        return request
+        item = super()._next_request(None if self._waiting else timeout)
+        if isinstance(item, _CacheTask):
+            item.run()
+        elif item:
+            self._waiting.append(item)
+        while self._waiting:
+            submission, request, _ = self._waiting[0]
+            try:
+                prompt, *_ = self._tokenize(self.model_provider.tokenizer, request, submission)
+            except Exception as error:
+                submission.put(error)
+                self._waiting.popleft()
+                continue
+            has_room = self._pool is None or self._pool.has_room(len(prompt))
+            return self._waiting.popleft() if has_room else None
+        return None
 
     def _tokenize(self, tokenizer: Any, request: Any, submission: Submission) -> Any:
-        """Prepares a request. Whatever can fail must be done here, because a later error kills the thread."""
+        """Prepares a request, once. Whatever can fail must be done here, because a later error kills the thread."""
         if submission.is_cancelled():
             raise ConnectionAbortedError
         mlx_tokenize = super()._tokenize
@@ -197,11 +230,15 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
         def tokenize(tokenizer: Any, request: Any) -> Any:
             return mlx_tokenize(tokenizer, request, submission)
 
-        return submission.prepare(submission, tokenize)
+        if submission.tokenized is None:
+            submission.tokenized = submission.prepare(submission, tokenize)
+        return submission.tokenized
 
     def _serve_single(self, request: Any, stream: Any) -> None:
         submission, _, _ = request
         submission.is_unbatched = True
+        # Its cache grows unwatched, up to a whole context, which is half of the memory for caches.
+        self.prompt_cache.make_room(self.prompt_cache.cache_bytes // 2)
         super()._serve_single(request, stream)
 
     def _save(self, prompt: list[int], file: Path) -> int:
@@ -235,30 +272,5 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
         cache, metadata = load_prompt_cache(str(file), return_metadata=True)
         mx.eval([layer.state for layer in cache])  # MLX loads lazily, and the file may be removed after this call
         tokens = json.loads(metadata["tokens"])
-        self.prompt_cache.insert_cache(self.model_provider.model_key, tokens, cache)
+        self.prompt_cache.keep(tokens, cache)
         return len(tokens)
-
-
-def _batch_generator_class(thread: GenerationThread, shared_step_size: int) -> type:
-    """A subclass of mlx-lm's `BatchGenerator`. mlx-lm makes the instances, so the class itself holds the arguments."""
-
-    class BatchGenerator(server.BatchGenerator):  # type: ignore[misc]
-        def next(self) -> Any:
-            """Decodes one token for each running request, and then does one step of prefill.
-
-            The running requests wait for that step, so it is made smaller while there are any.
-            """
-            step_size = thread.cli_args.prefill_step_size
-            if len(self._generation_batch):
-                step_size = min(shared_step_size, step_size)
-            self.prefill_step_size = step_size
-            return super().next()
-
-        def remove(self, uids: list[int]) -> None:
-            """Removes cancelled or stopped requests, but keeps their KV caches in case a client sends one again."""
-            removed = super().remove(uids, return_prompt_caches=True)
-            for cache, tokens in removed.values():
-                if tokens:
-                    thread.prompt_cache.insert_cache(thread.model_provider.model_key, list(tokens), cache)
-
-    return BatchGenerator

@@ -15,6 +15,7 @@ import mlx_lm
 from mlx_lm import server
 
 from .mlx_model import MlxModel
+from .mlx_pool import PoolLimits
 from .mlx_seams import GenerationThread, missing_seams
 from .serving import Server
 
@@ -24,8 +25,10 @@ def _parse_options() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--socket", required=True)
     parser.add_argument("--context", type=int, required=True, help="most tokens of a prompt and its reply together")
+    parser.add_argument("--memory", type=int, required=True, help="the bytes that are reserved for this worker")
+    parser.add_argument("--wired", type=int, required=True, help="most bytes that macOS is kept from paging out")
     parser.add_argument("--buffer-cache", type=int, required=True, help="most bytes of freed buffers that MLX keeps")
-    parser.add_argument("--kept-bytes", type=int, required=True, help="most bytes of KV caches kept between requests")
+    parser.add_argument("--cache-bytes", type=int, required=True, help="most bytes of running and kept KV caches")
     parser.add_argument("--shared-step-size", type=int, required=True, help="prefill step while other requests decode")
     return parser.parse_known_args()
 
@@ -33,12 +36,27 @@ def _parse_options() -> tuple[argparse.Namespace, list[str]]:
 def _serve(options: argparse.Namespace, host: str, port: int, provider: Any) -> None:
     """Takes the place of `mlx_lm.server.run`, and serves on the socket instead of the host and the port."""
     mx.set_cache_limit(options.buffer_cache)
-    generation_thread = GenerationThread(provider, options.kept_bytes, options.shared_step_size)
+    # This is no hard limit. Above it, MLX waits for the work in flight to free its arrays before it starts more.
+    mx.set_memory_limit(options.memory)
+    step_size = provider.cli_args.prefill_step_size
+    limits = PoolLimits(
+        tokens=options.context,
+        requests=provider.cli_args.decode_concurrency,
+        step_size=step_size,
+        shared_step_size=min(options.shared_step_size, step_size),
+    )
+    generation_thread = GenerationThread(provider, limits, options.cache_bytes)
     http_server = Server(options.socket, MlxModel(generation_thread, options.context))
     Thread(target=http_server.serve_forever, daemon=True).start()
     # mlx-lm only logs the death of its generation thread. The worker exits then, so that Hostler starts a new one.
     generation_thread.join()
     sys.exit("mlx-lm's generation thread has ended.")
+
+
+def _cap_wiring(most: int) -> None:
+    """Keeps mlx-lm from wiring more than so many bytes. It asks for Metal's whole working set, in several places."""
+    set_wired_limit = mx.set_wired_limit
+    mx.set_wired_limit = lambda limit: set_wired_limit(min(limit, most))
 
 
 def main() -> None:
@@ -47,6 +65,7 @@ def main() -> None:
     options, mlx_arguments = _parse_options()
     if template := os.environ.get("HOSTLER_CHAT_TEMPLATE"):
         mlx_arguments.insert(0, f"--chat-template={template}")
+    _cap_wiring(options.wired)
     # mlx-lm's main() parses sys.argv, and then calls its run().
     sys.argv[1:] = mlx_arguments
     server.run = partial(_serve, options)

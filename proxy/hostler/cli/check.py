@@ -66,10 +66,13 @@ def _other_names(settings: Settings, catalog: Catalog) -> Iterator[str]:
 
 
 def _warnings(settings: Settings, catalog: Catalog) -> Iterator[str]:
-    """Yields the problems of discovery, which do not fail the check."""
+    """Yields the notices, and the problems of discovery. Neither fails the check."""
     for folder in settings.discover or ():
         if not os.path.exists(folder):  # noqa: PTH110 - Path.exists can raise
             yield f"Warning: {folder} is missing. Mount it, or remove it from `discover`."
+    for variant in catalog.variants:
+        for notice in variant.notices:
+            yield f"Warning: {variant.label}: {notice}"
     for variant in catalog.unservable:
         discovered = not variant.settings.place and not variant.settings.server
         if discovered:

@@ -1,5 +1,6 @@
 """`hostler inspect`: explains a model's quantisation, and estimates the memory that it needs."""
 
+import asyncio
 import json
 from argparse import Namespace
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 from hostler_backends.engines import able_engines
 from hostler_backends.engines.engine import Engine
 from hostler_backends.models import describe
-from hostler_backends.models.info import ModelInfo
+from hostler_backends.models.info import ModelError, ModelInfo
 from hostler_backends.models.memory import kv_cache_bytes, size_words
 from hostler_backends.models.quantization import explain
 from hostler_backends.models.source import Repo, parse_source, source_name
@@ -17,7 +18,7 @@ from hostler_backends.models.source import Repo, parse_source, source_name
 from ..budget import Budget
 from ..config import Settings, inherit, load_settings
 from ..inventory.assembly import Assembly
-from ..variants import AnyVariant, Unservable, as_planned, from_file, on_engine
+from ..variants import AnyVariant, Unservable, as_planned, engine_for, environment, from_file, on_engine
 from . import CommandError
 from .tables import console, table, text
 
@@ -32,12 +33,26 @@ def run(arguments: Namespace) -> None:
     settings = load_settings(arguments.config)
     budget = Budget.of(settings.memory)
     variant = _find_variant(arguments.source, settings, budget)
+    if _ask_engine(variant):
+        variant = _find_variant(arguments.source, settings, budget)
     assert variant.info is not None
     report = _report(variant.info, variant, budget, arguments.context, arguments.kv_bits)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
         _show(report, budget)
+
+
+def _ask_engine(variant: AnyVariant) -> bool:
+    """Has the variant's engine measure it afresh, and says whether one was installed to ask."""
+    assert variant.info is not None
+    env = environment(variant.settings)
+    try:
+        engine = engine_for(variant.settings, variant.info)
+    except ModelError:
+        return False
+    asyncio.run(engine.measure(variant.info.path, env))
+    return True
 
 
 def _find_variant(name: str, settings: Settings, budget: Budget) -> AnyVariant:
@@ -54,11 +69,12 @@ def _find_variant(name: str, settings: Settings, budget: Budget) -> AnyVariant:
     info = describe(path)
     gpu = budget.machine.gpu
     variant = from_file(source_name(source), inherit(settings.defaults, source=source), info, gpu)
-    if isinstance(variant, Unservable):
-        # An engine's memory can be estimated even when the engine is not installed.
-        engines = able_engines(info.format, info.task)
-        if engines:
-            variant = on_engine(variant.model, variant.settings, engines[0], info, gpu)
+    engines = able_engines(info.format, info.task)
+    if isinstance(variant, Unservable) and engines:
+        # Its memory can be estimated from its header even when no installed engine runs it.
+        guessed = on_engine(variant.model, variant.settings, engines[0], info, gpu)
+        fitted = budget.fit([guessed])[guessed]
+        return replace(variant, planned=as_planned(fitted))
     return budget.fit([variant])[variant]
 
 
@@ -71,15 +87,21 @@ def _report(info: ModelInfo, variant: AnyVariant, budget: Budget, context: int |
     kv_bits = kv_bits or variant.settings.kv_bits or 16
 
     def estimate(tokens: int, bits: int) -> dict[str, Any]:
+        kv_cache = kv_cache_bytes(info.shape, tokens, bits)
+        kv_pool = None
         memory = None
         fits = None
         if engine:
-            memory = replace(engine, context=tokens, kv_bits=bits).footprint.of(1)
+            sized = replace(engine, context=tokens, kv_bits=bits)
+            kv_cache = sized.kv_bytes(requests=1)
+            kv_pool = sized.kv_bytes(sized.concurrency)
+            memory = sized.footprint.of(1)
             fits = memory <= budget.bytes
         return {
             "context": tokens,
             "kv_bits": bits,
-            "kv_cache_bytes": kv_cache_bytes(info.shape, tokens, bits),
+            "kv_cache_bytes": kv_cache,
+            "kv_pool_bytes": kv_pool,
             "memory_bytes": memory,
             "fits": fits,
         }
@@ -103,6 +125,9 @@ def _report(info: ModelInfo, variant: AnyVariant, budget: Budget, context: int |
         "tensor_types": {kind: vars(info.tensors[kind]) for kind in largest_first},
         "engine": engine.name if engine else None,
         "parallel": engine.concurrency if engine else None,
+        "measured": engine is not None and engine.measured.layers is not None,
+        "problem": variant.problem if isinstance(variant, Unservable) else None,
+        "notices": variant.notices,
         **estimate(context, kv_bits),
         "budget_bytes": budget.bytes,
         "estimates": [estimate(tokens, bits) for tokens in contexts for bits in _KV_BITS],
@@ -121,6 +146,10 @@ def _show(report: Report, budget: Budget) -> None:
     out.print(f"Memory of one {report['engine']} worker, and of one request's KV cache:")
     out.print(table(("CONTEXT", *kv_columns), _memory_rows(report)), "")
     out.print(f"* the chosen context. ! over the memory budget of {budget}.")
+    source = f"was measured by {report['engine']}" if report["measured"] else "is a guess from the header"
+    out.print(f"The cache's shape {source}.")
+    for warning in filter(None, [report["problem"], *report["notices"]]):
+        out.print(text(f"Warning: {warning}"))
 
 
 def _fact_rows(report: Report) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 
 from hostler_backends.engines import listing_interrupts
@@ -14,6 +14,7 @@ from ..config import ServerSettings, Settings
 from ..errors import HostlerError
 from ..fleet import Fleet, Worker
 from ..upstream.listing import LIST_SECONDS, Listing, fetch_listing
+from ..variants import AnyVariant, environment, unmeasured_engine
 from .assembly import Assembly
 from .downloads import download, missing_repo, missing_repos
 
@@ -25,7 +26,7 @@ _RETRY_SECONDS = 2  # How often a server that is down is asked for its list.
 
 
 class Inventory:
-    """Keeps the current catalog, polls the attached servers, and downloads the repos that the config names."""
+    """Keeps the current catalog, polls the attached servers, downloads repos, and asks the engines about models."""
 
     def __init__(self, settings: Settings, budget: Budget, fleet: Fleet) -> None:
         self.catalog = Catalog()
@@ -39,6 +40,7 @@ class Inventory:
         self._assembling = asyncio.Lock()
         self._downloading = asyncio.Lock()
         self._next_refresh_at = 0.0
+        self._logged_notices: set[tuple[str, str]] = set()
 
     async def start(self) -> None:
         await self._job("refresh", self._refresh())
@@ -77,6 +79,18 @@ class Inventory:
         return self.catalog
 
     async def select(self, name: str) -> Selection:
+        """Returns what a name means, once its engines have said what it needs."""
+        with suppress(HostlerError):
+            selection = self.catalog.select(name)
+            if selection.servable and not _unmeasured(selection.variants):
+                return selection
+        selection = await self._find(name)
+        if unmeasured := _unmeasured(selection.variants):
+            await self._measure(unmeasured)
+            await self._assemble()
+        return self.catalog.select(name)
+
+    async def _find(self, name: str) -> Selection:
         """Returns what a name means. Before it says that nothing can serve it, it looks again and downloads."""
         with suppress(HostlerError):
             selection = self.catalog.select(name)
@@ -166,15 +180,54 @@ class Inventory:
                 self._download_failures[repo] = failure
         await self._assemble()
 
+    async def _survey(self) -> None:
+        """Asks the engines about each model that is new to them, one at a time, so that the model lists come true."""
+        asked = set()
+        while waiting := [each for each in _unmeasured(self.catalog.variants) if each.key not in asked]:
+            # A file that is still being written would never stay measured, so each is tried once.
+            asked.add(waiting[0].key)
+            await self._measure(waiting[:1])
+            await self._assemble()
+
+    async def _measure(self, variants: Iterable[AnyVariant]) -> None:
+        """Waits for a dry run of each variant. They are jobs, so that one client's hanging up doesn't stop them."""
+        await asyncio.wait([self._job(("measure", each.key), _dry_run(each)) for each in variants])
+
     async def _assemble(self) -> None:
         async with self._assembling:
             running = [worker.variant for worker in self._fleet.workers.values() if worker.variant.managed]
             # The thread gets copies of whatever the event loop may change meanwhile.
             listings = dict(self.listings)
             assembly = Assembly(self._settings, self._budget, listings, dict(self._download_failures), running)
-            self.catalog = await asyncio.to_thread(assembly.catalog)
+            catalog = await asyncio.to_thread(assembly.catalog)
+            # The fleet starts these at once, and would restart them if a measurement then changed their contexts.
+            staying = [each for each in catalog.variants if each.settings.preload or each.settings.pinned]
+            if unmeasured := _unmeasured(staying):
+                await self._measure(unmeasured)
+                catalog = await asyncio.to_thread(assembly.catalog)
+            self.catalog = catalog
             self._fleet.configure(assembly.settings, assembly.budget.bytes)
             self._fleet.sync(self.catalog.variants)
+        self._log_new_notices()
+        self._job("survey", self._survey())
+
+    def _log_new_notices(self) -> None:
+        notices = {(variant.label, notice) for variant in self.catalog.variants for notice in variant.notices}
+        for label, notice in sorted(notices - self._logged_notices):
+            log.warning("%s: %s", label, notice)
+        self._logged_notices = notices
+
+
+def _unmeasured(variants: Iterable[AnyVariant]) -> list[AnyVariant]:
+    return [variant for variant in variants if unmeasured_engine(variant)]
+
+
+async def _dry_run(variant: AnyVariant) -> None:
+    engine = unmeasured_engine(variant)
+    assert engine is not None
+    measurement = await engine.measure(engine.info.path, environment(variant.settings))
+    if measurement.refusal:
+        log.warning("%s: %s", variant.label, engine.explain_refusal(measurement.refusal))
 
 
 async def _first_listing(server: ServerSettings) -> Listing:
