@@ -6,8 +6,9 @@ import pytest
 
 from hostler_backends.models.info import ModelError
 from hostler_backends.models.source import Repo
+from support import files
 from support.harness import HOSTLER, stop, wait_until
-from support.hub import Hub, weights
+from support.hub import Hub, repo_of, weights
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,7 @@ def test_a_quantisation_names_exactly_its_files(quantization, chosen):
         (None, "m-imatrix-IQ4_XS.gguf imatrix.gguf"),
         (None, "Foo-7B-imatrix.gguf README.md"),
         ("Q8_0", "MTP-Llama-Q8_0.gguf MTP-Llama-Q4_0.gguf"),
+        (None, "m.gguf ._m.gguf"),
         (None, "m-Q4_K_M.gguf lora/adapter_model.safetensors"),
         ("UD-Q4_K_M", "m-UD-Q4_K_M.gguf m-Q4_K_M.gguf"),
         ("Q4_K_M", "m-Q4_K_M.gguf m-UD-Q4_K_M.gguf"),
@@ -97,3 +99,41 @@ def test_a_request_never_downloads_what_is_not_in_the_config(lab):
         == 404
     )
     assert hub.asked == []
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "reason"),
+    [
+        ("whisper", {"architectures": ["WhisperModel"], "is_encoder_decoder": True}, "It is not a language model"),
+        ("MiniLM", {"architectures": ["BertModel"]}, "It can only embed"),
+        ("Qwen3-Embedding-0.6B-4bit", {}, "It can only embed"),
+    ],
+)
+def test_what_no_engine_runs_is_refused_by_its_config(lab, name, config, reason):
+    hub = Hub(lab.stack, {f"a/{name}": repo_of(files.mlx(lab.folder / "m", **config))})
+    result = lab.command("pull", f"a/{name}", env=hub.env)
+    assert (result.returncode, "model.safetensors" in hub.sent_bytes) == (1, False)
+    assert f"a/{name} was not downloaded. {reason}" in result.stderr
+    assert list(lab.home.rglob("models--*")) == []
+
+
+def test_force_or_a_task_in_the_config_has_it_downloaded_anyway(lab):
+    repo = repo_of(files.mlx(lab.folder / "m", architectures=["BertModel"]))
+    hub = Hub(lab.stack, {"a/forced": repo, "a/configured": repo})
+    forced = lab.command("pull", "--force", "a/forced", env=hub.env)
+    assert "It can't be served now. mlx-lm doesn't run embedding models." in forced.stdout
+
+    (lab.folder / "c.yaml").write_text("models: {m: {source: a/configured, task: embed}}")
+    assert lab.command("pull", "a/configured", "--config", "c.yaml", env=hub.env).returncode == 0
+    assert len(list(lab.home.rglob("model.safetensors"))) == 2
+
+
+@pytest.mark.parametrize("honours_ranges_end", [True, False])
+def test_a_large_gguf_is_refused_by_its_header(lab, honours_ranges_end):
+    # The header is longer than the first part that is fetched, and ends with what gives the file away.
+    general = {"tokenizer.ggml.tokens": [f"token{n}" for n in range(30_000)], "general.type": "adapter"}
+    hub = Hub(lab.stack, {"a/m": {"m-Q8_0.gguf": weights(lab, 2**15, general=general)}})
+    hub.honours_ranges_end = honours_ranges_end
+    hub.stall_at = 5 * 2**20  # A client that waits for the whole file gets no further.
+    result = lab.command("pull", "a/m", env=hub.env)
+    assert "a/m was not downloaded. m-Q8_0.gguf is not a model: its type is 'adapter'." in result.stderr

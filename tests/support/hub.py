@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Event, Thread
 from urllib.parse import unquote, urlsplit
@@ -17,6 +19,11 @@ def weights(lab, rows=64, **options):
     return files.gguf(lab.folder / "weights", tensors={"a": ("Q8_0", 1024, rows)}, **options).read_bytes()
 
 
+def repo_of(folder):
+    """The contents of a folder's files, for a repo to hold."""
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
 class Hub(ThreadingHTTPServer):
     """A running stand-in for the hub. `repos` maps each repo to its files' contents."""
 
@@ -25,6 +32,8 @@ class Hub(ThreadingHTTPServer):
         self.repos = repos
         self.asked = []
         self.sent = []  # each file, and the offset that it was sent from
+        self.sent_bytes = Counter()  # by file
+        self.honours_ranges_end = True
         self.stall_at = None
         self.claimed_size = None
         self.damages = False
@@ -50,13 +59,17 @@ class Handler(BaseHTTPRequestHandler):
         if match[2] is None:
             return self.answer(200, json.dumps([self.entry(*each) for each in contents.items()]).encode(), {})
         data = contents[match[2]]
-        start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-")).groups()
+        start = int(first)
+        part = data[start : int(last) + 1 if last and hub.honours_ranges_end else None]
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        is_partial = len(part) < len(data)
+        if is_partial:
+            headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
         if self.command == "GET":
             hub.sent.append((match[2], start))
-        return self.answer(206 if start else 200, data[start:][::-1] if hub.damages else data[start:], headers)
+            hub.sent_bytes[match[2]] += len(part)
+        return self.answer(206 if is_partial else 200, part[::-1] if hub.damages else part, headers)
 
     do_HEAD = do_GET
 
@@ -75,6 +88,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             stall_at = self.server.stall_at
-            self.wfile.write(body[:stall_at])
+            with suppress(ConnectionError):  # A client may hang up once it has the start.
+                self.wfile.write(body[:stall_at])
             if stall_at and len(body) > stall_at:
                 self.server.closing.wait(60)

@@ -110,6 +110,16 @@ def read_header(path: Path) -> Header:
         raise ModelError(f"{path} {error}") from None
 
 
+def holds_header(path: Path) -> bool:
+    """Whether the start of a file is long enough to hold the file's header."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            _Parser(file).metadata_and_entries()
+    except _BadFile:
+        return False
+    return True
+
+
 class _BadFile(Exception):
     """What is wrong with a file and how to fix it, in words that follow the file's path."""
 
@@ -194,6 +204,15 @@ class _Parser:
         self._strings_left = _MAX_STRINGS
 
     def header(self) -> Header:
+        metadata, entries = self.metadata_and_entries()
+        alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+        if type(alignment) is not int or alignment <= 0:
+            raise _BadFile("is corrupt: its alignment is not a positive number")
+        header_end = self._cursor.position
+        padding = -header_end % alignment
+        return Header(metadata, self._sized_tensors(entries, data_start=header_end + padding))
+
+    def metadata_and_entries(self) -> tuple[dict[str, object], list[_TensorEntry]]:
         if self._file_size < len(_MAGIC) or self._cursor.read(len(_MAGIC)) != _MAGIC:
             raise _BadFile("is not a GGUF file", "Name a GGUF file, or the folder of an MLX model.")
         version = self._u32()
@@ -204,13 +223,7 @@ class _Parser:
 
         metadata = dict(self._key_and_value() for _ in range(key_count))
         entries = [self._tensor_entry() for _ in range(tensor_count)]
-
-        alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
-        if type(alignment) is not int or alignment <= 0:
-            raise _BadFile("is corrupt: its alignment is not a positive number")
-        header_end = self._cursor.position
-        padding = -header_end % alignment
-        return Header(metadata, self._sized_tensors(entries, data_start=header_end + padding))
+        return metadata, entries
 
     def _key_and_value(self) -> tuple[str, object]:
         key = self._name()

@@ -1,23 +1,15 @@
-"""Downloads one model from the Hugging Face hub into its usual cache, whose layout source.py describes.
-
-The proxy runs this file as a program, so that it can stop a download and never holds huggingface-hub in memory:
-
-    python -m hostler_backends.models.hub REPO[:QUANT] [FORMAT=REASON ...]
-
-Each FORMAT=REASON names a format that can't run on this machine, and says why. Progress goes to standard error, and
-the reason for a failure to standard output.
-"""
+"""Downloads one model from the Hugging Face hub into its usual cache, whose layout source.py describes."""
 
 import fcntl
 import hashlib
 import os
 import shutil
-import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO, cast
 
 from huggingface_hub import HfApi, hf_hub_download, hf_hub_url
@@ -27,21 +19,28 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils._headers import build_hf_headers
 from tqdm import tqdm
 
-from .info import Format, ModelError
+from .gguf import describe_gguf
+from .info import Format, ModelError, ModelInfo
 from .memory import MIB, size_words
+from .mlx import describe_mlx, describe_mlx_config
 from .names import is_gguf, is_projector, is_weights
+from .preview import fetch_hollow, fetch_whole
 from .source import Repo, hub_cache
 
 # What a folder of safetensors needs beside its weights: configs, the chat template and the tokenizer.
 _SUPPORT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _POOLING_CONFIG = "1_Pooling/config.json"  # marks an embedding model
 
+_LEAST_PREVIEWED_BYTES = 32 * MIB  # Smaller weights arrive about as fast as their headers would.
 _SPARE_DISK_BYTES = 256 * MIB
 _MAX_PLAIN_HTTP_BYTES = 50 * 10**9  # the hub serves larger files only through its Xet protocol
 
 # How often the progress bar is drawn. In a log, each drawing is a line.
 _TERMINAL_PROGRESS_SECONDS = 0.1
 _LOG_PROGRESS_SECONDS = 10
+
+Check = Callable[[ModelInfo], None]
+"""Judges a model by its preview, and raises a ModelError if it should not be downloaded."""
 
 
 @dataclass(frozen=True)
@@ -66,14 +65,14 @@ class _File:
         return max(self.size - downloaded, 0)
 
 
-def download(repo: Repo, unusable: Mapping[str, str]) -> Path:
+def download(repo: Repo, unusable: Mapping[str, str], check: Check | None = None) -> Path:
     """Downloads what the cache lacks of a model, and returns its GGUF file or its folder.
 
     `unusable` has a reason for each format that can't run here. A model of such a format is refused with that reason
-    before anything is downloaded.
+    before anything is downloaded. With a `check`, so is a model whose preview can't be described or fails it.
     """
     try:
-        return _download(repo, unusable)
+        return _download(repo, unusable, check)
     except ModelError:
         raise
     except GatedRepoError:
@@ -87,11 +86,13 @@ def download(repo: Repo, unusable: Mapping[str, str]) -> Path:
         raise ModelError(f"{repo} could not be downloaded: {one_line}") from None
 
 
-def _download(repo: Repo, unusable: Mapping[str, str]) -> Path:
+def _download(repo: Repo, unusable: Mapping[str, str], check: Check | None) -> Path:
     model_format, files = _needed_files(repo, _list_files(repo))
     if model_format in unusable:
         raise ModelError(unusable[model_format])
     _check_disk(repo, sum(file.missing_bytes for file in files))
+    if check:
+        _check_preview(repo, model_format, files, check)
 
     # hf_hub_download finds a blob that is already there, and only links it into the snapshot.
     # Without symlinks it would copy the blob, and the disk would hold the file twice.
@@ -101,6 +102,40 @@ def _download(repo: Repo, unusable: Mapping[str, str]) -> Path:
             _download_blob(repo, file)
         last_path = Path(hf_hub_download(repo.id, file.name, cache_dir=hub_cache()))
     return last_path if model_format is Format.GGUF else last_path.parent
+
+
+def _check_preview(repo: Repo, model_format: Format, files: list[_File], check: Check) -> None:
+    """Raises if the model is not worth downloading. Nothing is put in the cache."""
+    with TemporaryDirectory(prefix="hostler-") as scratch:
+        # The folder's name counts, because it may say what the model is for.
+        folder = Path(scratch, repo.id.partition("/")[2])
+        folder.mkdir()
+        try:
+            if info := _preview(repo, model_format, files, folder):
+                check(info)
+        except ModelError as error:
+            # The readers' advice is for files that have been downloaded.
+            reason = str(error).replace(f"{folder}/", "").replace(str(folder), "It").removesuffix(" Download it again.")
+            raise ModelError(
+                f"{repo} was not downloaded. {reason} To download it anyway, run: hostler pull --force {repo}"
+            ) from None
+
+
+def _preview(repo: Repo, model_format: Format, files: list[_File], folder: Path) -> ModelInfo | None:
+    """Builds the model's preview in a folder and describes it. It is None if there is no download to spare."""
+    weights = [file for file in files if is_weights(file.name) or (is_gguf(file.name) and not is_projector(file.name))]
+    missing_bytes = sum(file.missing_bytes for file in weights)
+    if not missing_bytes:
+        return None
+    previewed = weights if missing_bytes >= _LEAST_PREVIEWED_BYTES else []
+    hollow = [fetch_hollow(repo, file.name, file.size, folder) for file in previewed]
+    if model_format is Format.GGUF:
+        return describe_gguf(hollow[0]) if hollow else None
+
+    for file in files:
+        if _is_support_file(file.name):
+            fetch_whole(repo, file.name, file.size, folder)
+    return describe_mlx(folder) if hollow else describe_mlx_config(folder)
 
 
 def _list_files(repo: Repo) -> dict[str, _File]:
@@ -200,19 +235,3 @@ def _progress_bar(*, desc: str, total: int, initial: int, **ignored: object) -> 
     """Makes the progress bar for `http_get`. That function's own bar shows only on a terminal."""
     interval = _TERMINAL_PROGRESS_SECONDS if sys.stderr.isatty() else _LOG_PROGRESS_SECONDS
     return tqdm(desc=desc, total=total, initial=initial, unit="B", unit_scale=True, mininterval=interval)
-
-
-def main() -> None:
-    repo = Repo(*sys.argv[1].split(":"))
-    unusable = dict(argument.split("=", 1) for argument in sys.argv[2:])
-    try:
-        download(repo, unusable)
-    except ModelError as error:
-        print(error)
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)  # as a shell reports a program that Ctrl-C ended
-
-
-if __name__ == "__main__":
-    main()

@@ -47,6 +47,13 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def holds_header(path: Path) -> bool:
+    """Whether the start of a file is long enough to hold the file's header."""
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    return _LENGTH_BYTES + header_size <= path.stat().st_size
+
+
 def _check_shards(folder: Path, files: list[Path]) -> None:
     """Raises if there are fewer shards than a name such as `model-00001-of-00003.safetensors` says."""
     for file in files:

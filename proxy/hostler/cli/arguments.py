@@ -77,6 +77,7 @@ def _add_inspect(commands: _Commands) -> None:
 def _add_pull(commands: _Commands) -> None:
     pull = _add_command(commands, "pull", "download a model from Hugging Face")
     pull.add_argument("repo", metavar="REPO[:QUANT]", help="such as unsloth/Qwen3-8B-GGUF:Q4_K_M")
+    pull.add_argument("--force", action="store_true", help="download it even if no engine here can run it")
 
 
 def _add_load_and_unload(commands: _Commands) -> None:

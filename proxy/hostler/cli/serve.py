@@ -103,7 +103,7 @@ def _prepare_sources(sources: list[str], settings: Settings, budget: Budget) -> 
     assembly = Assembly(with_sources(without_models, sources), budget)
     for repo in missing_repos(assembly.catalog().variants):
         print(f"Downloading {repo}", file=sys.stderr)
-        failure = uvloop.run(download(repo))
+        failure = uvloop.run(download(repo, settings))
         if failure:
             raise CommandError(failure)
     unservable = assembly.catalog().unservable

@@ -1,18 +1,16 @@
 """Downloads a repo that the config or the command line names, in a process of its own to keep the proxy small."""
 
 import asyncio
-import os
 import signal
 import subprocess
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
-from hostler_backends.engines import choose_engine
-from hostler_backends.models.info import Format, ModelError, Task
 from hostler_backends.models.source import Repo
 
-from ..variants import AnyVariant
+from ..config import Settings, VariantSettings
+from ..variants import AnyVariant, environment
 
 
 def missing_repo(variant: AnyVariant) -> Repo | None:
@@ -26,10 +24,22 @@ def missing_repos(variants: Iterable[AnyVariant]) -> list[Repo]:
     return [repo for repo in repos if repo]
 
 
-async def download(repo: Repo) -> str | None:
+def configured_variants(repo: Repo, settings: Settings) -> list[VariantSettings]:
+    return [variant for model in settings.models.values() for variant in model.variants if variant.source == repo]
+
+
+def has_own_setup(repo: Repo, settings: Settings) -> bool:
+    """Says whether the config runs a repo in a way of its own, which an engine's usual verdict may not hold for."""
+    configured = configured_variants(repo, settings) or [settings.defaults]
+    return any(variant.task or variant.engine or variant.args or variant.env for variant in configured)
+
+
+async def download(repo: Repo, settings: Settings) -> str | None:
     """Downloads a repo, and returns why that failed if it did. The progress bar goes to Hostler's standard error."""
+    flags = ["--force"] if has_own_setup(repo, settings) else []
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "hostler_backends.models.hub", str(repo), *_formats_without_engine()),
+        *(sys.executable, "-P", "-m", "hostler_backends.engines.download", str(repo), *flags),
+        env=environment(VariantSettings()),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
     )
@@ -47,14 +57,3 @@ async def download(repo: Repo) -> str | None:
     if process.returncode == 0:
         return None
     return reason.decode(errors="replace").strip() or f"The download of {repo} was interrupted."
-
-
-def _formats_without_engine() -> list[str]:
-    """Returns FORMAT=REASON for each format that no installed engine runs, so that it is not downloaded in vain."""
-    reasons = []
-    for kind in (Format.MLX, Format.GGUF):
-        try:
-            choose_engine(kind, Task.CHAT, None, os.environ)
-        except ModelError as error:
-            reasons.append(f"{kind}={error}")
-    return reasons

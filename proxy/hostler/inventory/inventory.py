@@ -174,7 +174,7 @@ class Inventory:
         async with self._downloading:
             log.info("downloading %s", repo)
             self._download_failures.pop(repo, None)
-            failure = await download(repo)
+            failure = await download(repo, self._settings)
             if failure:
                 log.warning("%s", failure)
                 self._download_failures[repo] = failure
