@@ -174,6 +174,9 @@ class Catalog:
         return {model.name: model for model in self.models.values() if name in model.qualified_names}
 
     def _suggest(self, name: str) -> str:
+        for file in self.skipped:
+            if name.casefold() in file.names:
+                return f"{file.path} {file.reason}"
         if not self.models:
             return "Hostler has no models. Get one with `hostler pull REPO`, or add one to the config."
         name = name.casefold()

@@ -5,6 +5,8 @@ from contextlib import closing
 
 import pytest
 
+from hostler.catalog import Catalog
+from hostler.errors import HostlerError
 from hostler_backends.discovery import discover
 from support import files
 from support.stores import Q4, found, ollama, ollama_blob, ollama_manifest, ollama_new_tag, ollama_tag, snapshot
@@ -97,3 +99,12 @@ def test_the_folder_that_the_app_was_given(home):
         app.execute("UPDATE settings SET models = ?", [str(moved)])
         assert list(found()) == ["qwen3-8b"]
     assert list(found()) == ["qwen3-8b"]
+
+
+def test_a_request_for_a_skipped_blob_is_told_why(home):
+    ollama(home, "gpt-oss:latest", model={"architecture": "gptoss"})
+    ollama(home, "gemma3:4b", model=WITH_VISION)
+    catalog = Catalog(skipped=discover([])[1])
+    for name in ("gpt-oss", "gpt-oss:latest", "gemma3:4b", "gemma3-4b"):
+        with pytest.raises(HostlerError, match="loads only in Ollama"):
+            catalog.select(name)

@@ -108,3 +108,15 @@ def test_a_damaged_generation_config_costs_a_notice(tmp_path, content):
     (notice,) = info.notices
     assert notice.startswith(f"{folder}/generation_config.json is not ")
     assert info.sampling == {}
+
+
+def test_an_unusable_sampling_value_costs_a_notice_and_spares_the_others(tmp_path):
+    folder = files.mlx(tmp_path / "m")
+    (folder / "generation_config.json").write_text('{"temperature": "0.6", "top_p": NaN, "top_k": 20, "min_p": null}')
+    info = describe(folder)
+    assert info.sampling == {"top_k": 20}
+    assert "no usable number for temperature or top_p," in info.notices[0]
+
+
+def test_a_whole_number_may_have_a_point(tmp_path):
+    assert describe(files.mlx(tmp_path / "m", max_position_embeddings=4096.0)).context_length == 4096

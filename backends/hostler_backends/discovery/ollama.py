@@ -30,6 +30,7 @@ _DIGEST_AS_TAG = re.compile(r"[0-9a-f]{64}")
 _OLLAMA_ARCHITECTURES = {
     "deepseekocr", "glm4moelite", "glmocr", "gptoss", "mllama", "nemotron_h_omni", "olmo3", "qwen25vl",
 }  # fmt: skip
+_FIX = "pull a GGUF build from Hugging Face, or attach Ollama under `servers`."
 
 
 @dataclass(frozen=True)
@@ -78,15 +79,20 @@ def read_manifest(store: Path, file: Path) -> Manifest:
     )
 
 
-def why_only_ollama_loads(info: ModelInfo) -> str | None:
-    """Why llama.cpp can't load one of Ollama's blobs, in words that follow its path. None if no reason shows."""
+def why_only_ollama_loads(info: ModelInfo, refusal: str | None) -> str | None:
+    """Why llama.cpp can't load one of Ollama's blobs, in words that follow its path. None if no reason shows.
+
+    The header shows the commonest reasons at once. For the others there is the engine's `refusal`, once it is asked.
+    """
     if info.architecture in _OLLAMA_ARCHITECTURES:
         cause = f"its architecture, {info.architecture}, is Ollama's own"
     elif info.has_encoder_inside:
         cause = "it has an image or audio encoder among its weights"
+    elif refusal:
+        return f"is refused by llama.cpp: {refusal.rstrip('.')}. Unless a newer llama.cpp loads it, {_FIX}"
     else:
         return None
-    return f"loads only in Ollama: {cause}. Pull a GGUF build from Hugging Face, or attach Ollama under `servers`."
+    return f"loads only in Ollama: {cause}. To serve the model, {_FIX}"
 
 
 def _best_build(store: Path, file: Path) -> dict[str, Path]:

@@ -7,6 +7,7 @@ It asks `os.path` whether a path is a file or a folder, because `Path` raises wh
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -26,6 +27,9 @@ _PARTS_OF_A_MODEL = ("1_Pooling", "onnx", "openvino", "original")
 
 # A folder's device and inode, which are the same through whichever link it is reached.
 _FolderId = tuple[int, int]
+
+RefusalOf = Callable[[ModelInfo], str | None]
+"""Returns the reason that an engine has given for not loading a model, if it has been asked and has refused."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,14 @@ class Skipped:
 
     path: Path
     reason: str
+    names: tuple[str, ...] = ()  # what a client might call it, if it is a whole model
 
 
 class Walk:
     """One search of the disk. Each call of `search` adds to `found` and `skipped`."""
 
-    def __init__(self) -> None:
+    def __init__(self, refusal_of: RefusalOf) -> None:
+        self._refusal_of = refusal_of
         self.found: list[Build] = []
         self.skipped: list[Skipped] = []
         # A folder that a link gives another name is searched again, because its models are named after it.
@@ -149,7 +155,7 @@ class Walk:
             # Ollama's names often leave the fine-tune out. Its qwen2.5:7b is the instruct model, while everywhere
             # else qwen2.5-7b is the base model, and the two must not be taken for one.
             unnamed_finetune = "" if name_includes(manifest.name, info.finetune) else short_name(info.finetune)
-            problem = why_only_ollama_loads(info)
+            problem = why_only_ollama_loads(info, self._refusal_of(info))
             self.found.append(
                 Build(info, manifest.name, manifest.owner, unnamed_finetune, manifest.alias, file, problem)
             )

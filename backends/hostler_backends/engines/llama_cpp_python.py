@@ -17,6 +17,7 @@ from .llama_cpp import BATCH, LlamaCppEngine
 from .llama_cpp_report import DRY_RUN_CONTEXT, is_past_report, read_report
 
 _RUNTIME = 110 * MIB
+_LAST_TOKEN_POOLING = 3
 _CACHE_TYPES = {4: 2, 8: 8}  # These are ggml's numbers for q4_0 and q8_0, by their bits.
 
 
@@ -73,6 +74,8 @@ class LlamaCppPython(LlamaCppEngine, PythonEngine):
         words += ["--use_mmap", str(self.maps_weights).lower()]
         if self.info.task is Task.EMBED:
             words += ["--embedding", "true", "--n_batch", self.context, "--n_ubatch", self.context]
+            if self.info.lacks_pooling:
+                words += ["--pooling_type", _LAST_TOKEN_POOLING]
         if self.kv_bits in _CACHE_TYPES:
             cache_type = _CACHE_TYPES[self.kv_bits]
             words += ["--type_k", cache_type, "--type_v", cache_type]

@@ -147,6 +147,8 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
             flags["--gpu-layers"] = 999
         if self.info.task is not Task.CHAT:
             flags["--embeddings" if self.info.task is Task.EMBED else "--reranking"] = None
+            if self.info.task is Task.EMBED and self.info.lacks_pooling:
+                flags["--pooling"] = "last"  # Only a decoder's last token has seen the whole input.
             # An input can't span batches.
             flags["--batch-size"] = self.context
             flags["--ubatch-size"] = self.context

@@ -59,7 +59,7 @@ def describe_gguf(path: Path, task: Task | None = None) -> ModelInfo:
         template=as_text(header.metadata.get("tokenizer.chat_template")),
         deepstack_layers=hyperparameters.number("n_deepstack_layers"),
         has_encoder_inside=any(tensor.name.startswith(_ENCODER_TENSORS) for tensor in tensors),
-        states_pooling=hyperparameters.number("pooling_type") > 0,
+        lacks_pooling=not (hyperparameters.number("pooling_type") or hyperparameters.is_encoder),
     )
 
 

@@ -101,7 +101,7 @@ class ModelInfo:
     projector_bytes: int = 0
     deepstack_layers: int = 0  # how many of a GGUF model's layers take a further input from its projector
     has_encoder_inside: bool = False  # a GGUF file holds an image or audio encoder too, as Ollama's may
-    states_pooling: bool = False  # a GGUF header says how to make one embedding of those of an input's tokens
+    lacks_pooling: bool = False  # it is a GGUF decoder whose header doesn't say how to pool its tokens' embeddings
     notices: tuple[str, ...] = ()  # what is wrong with its optional files, in whole sentences; it runs without them
 
     @property
@@ -136,7 +136,9 @@ def as_section(value: object) -> Mapping[str, object]:
 
 
 def as_count(value: object, default: int = 0) -> int:
-    """The value if it is a positive integer of a believable size, or else the default."""
+    """The value if it is a positive whole number of a believable size, or else the default."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # Some tools write 4096 as 4096.0.
     return value if type(value) is int and 0 < value < _COUNT_LIMIT else default
 
 
@@ -149,3 +151,9 @@ def sampling_values(recommended: Mapping[str, object]) -> dict[str, float]:
             # GGUF stores 32-bit floats. Rounding turns 0.949999988 back into 0.95.
             usable[name] = int(value) if name == "top_k" else round(value, 6)
     return usable
+
+
+def unusable_sampling_names(recommended: Mapping[str, object]) -> list[str]:
+    """The names of the recommended sampling values that `sampling_values` leaves out."""
+    usable = sampling_values(recommended)
+    return [name for name in _SAMPLING_LIMITS if recommended.get(name) is not None and name not in usable]

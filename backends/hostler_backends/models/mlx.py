@@ -8,7 +8,17 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from .info import MAX_LAYERS, Format, ModelError, ModelInfo, Task, as_section, as_text, sampling_values
+from .info import (
+    MAX_LAYERS,
+    Format,
+    ModelError,
+    ModelInfo,
+    Task,
+    as_section,
+    as_text,
+    sampling_values,
+    unusable_sampling_names,
+)
 from .json_file import read_json, read_optional_json
 from .mlx_quantization import quantization_of
 from .mlx_shape import Config, first_number, layer_count, shape_of
@@ -48,6 +58,15 @@ def describe_mlx_config(folder: Path, task: Task | None = None) -> ModelInfo:
     return _describe(folder, config, task or _task(folder, config), tensors={})
 
 
+def read_generation_config(folder: Path) -> tuple[Config, tuple[str, ...]]:
+    """The settings that a model's makers recommend, and notices of what is wrong with them. The file is optional."""
+    path = folder / "generation_config.json"
+    recommended, notices = read_optional_json(path, loss="its sampling values and its stop tokens")
+    if names := unusable_sampling_names(recommended):
+        notices += (f"{path} has no usable number for {' or '.join(names)}, so Hostler's default is used.",)
+    return recommended, notices
+
+
 def _read_config(folder: Path) -> Config:
     config = read_json(folder / "config.json")
     if not config:
@@ -67,9 +86,7 @@ def _describe(folder: Path, config: Config, task: Task, tensors: Mapping[str, Te
     text_config = _text_config(config)
     dtype = _float_dtype(tensors)
     quantization, shares = quantization_of(folder, config, tensors)
-    recommended, notices = read_optional_json(
-        folder / "generation_config.json", loss="its sampling values and its stop tokens"
-    )
+    recommended, notices = read_generation_config(folder)
     return ModelInfo(
         path=folder,
         format=Format.MLX,

@@ -18,6 +18,7 @@ from mlx_lm.utils import load_model, load_tokenizer
 from ..models.info import Layer
 from ..models.measurement import Attention, Measurement
 from ..models.memory import STATE_VALUE_BYTES
+from .mlx_config import tolerate_damaged_generation_config
 from .mlx_layers import arrays_in, layers_of
 
 _TOKENS = [[0, 0, 0]]  # With more than one, the model takes the path of a prefill.
@@ -95,4 +96,5 @@ def _in_one_line(error: Exception) -> str:
 
 
 if __name__ == "__main__":
+    tolerate_damaged_generation_config()
     print(msgspec.json.encode(measure(Path(sys.argv[1]))).decode())

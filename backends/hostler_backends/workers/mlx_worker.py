@@ -14,6 +14,7 @@ import mlx.core as mx
 import mlx_lm
 from mlx_lm import server
 
+from .mlx_config import tolerate_damaged_generation_config
 from .mlx_model import MlxModel
 from .mlx_pool import PoolLimits
 from .mlx_seams import GenerationThread, missing_seams
@@ -62,6 +63,7 @@ def _cap_wiring(most: int) -> None:
 def main() -> None:
     if missing := missing_seams():
         sys.exit(f"mlx-lm {mlx_lm.__version__} lacks {', '.join(missing)}. Install 'mlx-lm>=0.32.2,<0.33'.")
+    tolerate_damaged_generation_config()
     options, mlx_arguments = _parse_options()
     if template := os.environ.get("HOSTLER_CHAT_TEMPLATE"):
         mlx_arguments.insert(0, f"--chat-template={template}")

@@ -10,10 +10,14 @@ from ..catalog import Catalog
 from ..config import load_settings
 from ..inventory.assembly import Assembly
 from ..status import model_status
-from ..variants import AnyVariant, Unservable, as_planned
+from ..variants import AnyVariant, Unservable, as_planned, unmeasured_engine
 from .tables import console, short_path, table, text
 
 _COLUMNS = ("MODEL", "FORMAT", "KIND", "WEIGHTS", "CONTEXT", "MEMORY", "FITS", "SOURCE")
+_GUESS_NOTE = (
+    "~ is a guess from the header: no engine has yet said whether it runs that model, or what it needs. "
+    "`hostler serve` and `hostler inspect MODEL` ask."
+)
 
 
 def run(arguments: Namespace) -> None:
@@ -39,9 +43,13 @@ def _show(catalog: Catalog, budget: Budget) -> None:
     else:
         out.print("No models were found. Get one with `hostler pull REPO`, or list their folder under `discover`.")
     out.print(f"\nThe memory budget is {budget}.")
-    for variant in catalog.unservable:
-        if not variant.settings.server:
+    for variant in catalog.variants:
+        if isinstance(variant, Unservable) and not variant.settings.server:
             out.print(text(f"{variant.model}: {variant.problem}"))
+        for notice in variant.notices:
+            out.print(text(f"Warning: {variant.model}: {notice}"))
+    if any(map(unmeasured_engine, catalog.variants)):
+        out.print(_GUESS_NOTE)
     if catalog.skipped:
         out.print("\nSkipped:")
     for file in catalog.skipped:
@@ -60,7 +68,8 @@ def _row(variant: AnyVariant) -> tuple[object, ...]:
     planned = as_planned(variant)
     memory_bytes = planned.footprint.of(1) if planned else 0
     if memory_bytes:
-        memory = size_words(memory_bytes)
+        guess_mark = "~" if unmeasured_engine(variant) else ""
+        memory = f"{guess_mark}{size_words(memory_bytes)}"
         fits = "no" if isinstance(variant, Unservable) and variant.too_large else "yes"
     return (
         variant.model,

@@ -7,14 +7,14 @@ from hostler_backends.discovery import Skipped, discover
 from hostler_backends.engines import able_engines
 from hostler_backends.machine import APPLE_SILICON
 from hostler_backends.models import describe
-from hostler_backends.models.info import Format, ModelError
+from hostler_backends.models.info import Format, ModelError, ModelInfo
 from hostler_backends.models.source import Repo
 
 from ..budget import Budget
 from ..catalog import Catalog, Model
 from ..config import Settings, VariantSettings, inherit
 from ..upstream.listing import Listing
-from ..variants import AnyVariant, Unservable, Variant, from_command, from_file, unreadable
+from ..variants import AnyVariant, Unservable, Variant, engine_for, environment, from_command, from_file, unreadable
 from .attached import listed_variants, on_server
 
 DEFAULT_ORDER = ["mlx", "gguf"] if APPLE_SILICON else ["gguf", "mlx"]
@@ -80,7 +80,7 @@ class Assembly:
         """Returns the models on the disk whose names are not taken, and the files that were skipped."""
         if self.settings.discover is None:
             return {}, []
-        found, skipped = discover(self.settings.discover, taken)
+        found, skipped = discover(self.settings.discover, taken, self._refusal_of)
         # `preload` and `pinned` under `defaults` must not load everything that happens to be on the disk.
         defaults = replace(self.settings.defaults, preload=False, pinned=False)
         models = {}
@@ -90,7 +90,7 @@ class Assembly:
                 if name in taken:
                     skipped.append(Skipped(info.path, f"would be {name}, and the configured model of that name wins."))
                 elif not able_engines(info.format, info.task):
-                    skipped.append(Skipped(info.path, f"can only {info.task}, and that needs a GGUF build."))
+                    skipped.append(Skipped(info.path, f"can only {info.task}, and that needs a GGUF build.", (name,)))
                 else:
                     variants.append(from_file(name, inherit(defaults, source=info.path), info, self.budget.machine.gpu))
             # A file's name must not become a pattern.
@@ -99,6 +99,15 @@ class Assembly:
             if variants:
                 models[name] = Model(name, _ranked(variants), aliases, group.qualified_names)
         return models, skipped
+
+    def _refusal_of(self, info: ModelInfo) -> str | None:
+        """Returns the reason that a found model's engine has given for not loading it, if it has given one."""
+        defaults = inherit(self.settings.defaults, source=info.path)
+        try:
+            measurement = engine_for(defaults, info).last_measurement(info.path, environment(defaults))
+        except ModelError:
+            return None
+        return measurement.refusal if measurement and not defaults.args else None
 
 
 def _with_remote_variants(model: Model, remote: Sequence[AnyVariant]) -> Model:

@@ -1,0 +1,116 @@
+"""Whatever is listed runs, and whatever an engine runs is listed."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from support import files, real
+from support.harness import text_of, wait_until
+from support.hub import Hub, repo_of, weights
+from support.stores import ollama, snapshot
+
+pytestmark = pytest.mark.engines
+
+LLAMA = "Llama-3.1-8B"
+GREEDY = {"max_tokens": 6, "temperature": 0}
+
+
+def mlx_copy(folder, family=LLAMA):
+    return shutil.copytree(real.miniature(family, "mlx-lm"), folder)
+
+
+def as_awq(folder):
+    """Gives a model's projections random weights in AutoAWQ's layout."""
+    from safetensors.numpy import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    random = np.random.default_rng(0)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        outputs, inputs = tensors.pop(name).shape
+        module = name.removesuffix(".weight")
+        tensors[f"{module}.qweight"] = random.integers(-(2**31), 2**31, (inputs, outputs // 8), dtype="i4")
+        tensors[f"{module}.qzeros"] = random.integers(-(2**31), 2**31, (inputs // 32, outputs // 8), dtype="i4")
+        tensors[f"{module}.scales"] = np.full((inputs // 32, outputs), 0.01, dtype="f4")
+    save_file(tensors, folder / "model.safetensors")
+    change_config(folder, quantization_config={"quant_method": "awq", "bits": 4, "group_size": 32})
+
+
+def change_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+def test_awq_weights_beside_a_damaged_generation_config_are_served(lab):
+    folder = mlx_copy(lab.folder / "models/Tiny-AWQ")
+    as_awq(folder)
+    (folder / "generation_config.json").write_bytes(b"\xff is not even text")
+    hostler = lab.hostler(discover=[str(folder.parent)], defaults={"context": 512})
+    assert len(text_of(hostler.chat("tiny-awq:awq", **GREEDY))) == 6
+    assert "generation_config.json is not valid JSON" in hostler.log
+
+
+def test_a_model_starts_without_another_models_projector(lab):
+    path = lab.folder / "tiny-F32.gguf"
+    path.symlink_to(real.miniature(LLAMA, "llama-server"))
+    files.gguf(lab.folder / "mmproj-F16.gguf", "clip", {"mm.0.weight": ("F16", 32, 96)}, vision__projection_dim=96)
+    hostler = lab.hostler(models={"m": {"source": str(path), "context": 512}})
+    assert text_of(hostler.chat("m", **GREEDY))
+    assert "another model's projector" in hostler.log
+
+
+@pytest.mark.parametrize("engine", ["llama-server", "llama-cpp-python"])
+def test_task_makes_a_decoder_embed(lab, engine):
+    hostler = lab.hostler(models={"m": real.miniature_variant(LLAMA, engine, task="embed", context=512)})
+    reply = hostler.http.post("/v1/embeddings", json={"model": "m", "input": ["abc", "abd", "abc"]})
+    first, other, again = (np.array(each["embedding"]) for each in reply.json()["data"])
+    assert first.shape == (64,)
+    assert np.allclose(first, again, atol=1e-3)
+    assert not np.allclose(first, other, atol=1e-3)
+    assert hostler.chat("m").status_code == 400
+
+
+def test_an_ollama_blob_that_the_engine_refuses_gives_way_to_a_build_that_runs(lab):
+    # Nothing in this blob's header shows that llama.cpp can't load it.
+    ollama(lab.home, "tiny:1b", model={"tensors": {"token_embd.weight": ("F32", 64, 64)}})
+    working = snapshot(lab.home, "a/Tiny-1B-GGUF") / "Tiny-1B-F32.gguf"
+    shutil.copy(real.miniature(LLAMA, "llama-server"), working)
+    env = {"OLLAMA_MODELS": str(lab.home / ".ollama/models")}
+    hostler = lab.hostler(discover=True, defaults={"context": 512}, env=env)
+    assert text_of(hostler.chat("tiny:1b", **GREEDY))
+    wait_until(lambda: hostler.model_names() == ["tiny-1b"])
+    (skipped,) = json.loads(lab.command("models", "--json", env=env).stdout)["skipped"]
+    assert "is refused by llama.cpp: " in skipped["reason"]
+
+
+def test_pull_asks_llama_server_before_it_downloads(lab):
+    real.need("llama-server")
+    with open(real.miniature(LLAMA, "llama-server"), "rb") as file:  # noqa: PTH123
+        padded = file.read() + bytes(2**25)
+    hub = Hub(lab.stack, {"a/new": {"m.gguf": weights(lab, 2**15, architecture="novel")}, "a/old": {"m.gguf": padded}})
+    refused = lab.command("pull", "a/new", env=hub.env)
+    assert "a/new was not downloaded. llama-server can't load it" in refused.stderr
+    assert "unknown model architecture: 'novel'" in refused.stderr
+    assert hub.sent_bytes["m.gguf"] < 2**20
+    assert "Ask for it as old/m, or old/m:f32 for" in lab.command("pull", "a/old", env=hub.env).stdout
+
+
+def test_pull_asks_mlx_lm_before_it_downloads_and_remembers_a_forced_one(lab):
+    folder = mlx_copy(lab.folder / "m")
+    change_config(folder, model_type="novel")
+    hub = Hub(lab.stack, {"a/m": repo_of(folder)})
+    refused = lab.command("pull", "a/m", env=hub.env)
+    assert "a/m was not downloaded. mlx-lm can't load it: Model type novel not supported." in refused.stderr
+    assert "model.safetensors" not in hub.sent_bytes
+
+    assert "can't be served now" in lab.command("pull", "--force", "a/m", env=hub.env).stdout
+    assert "m: mlx-lm can't load it" in lab.command("models").stdout
+
+
+def test_a_configured_repo_that_the_engine_refuses_is_not_downloaded(lab):
+    real.need("llama-server")
+    hub = Hub(lab.stack, {"a/m": {"m.gguf": weights(lab, 2**15, architecture="novel")}})
+    hostler = lab.hostler(models={"m": "a/m"}, env=hub.env)
+    assert "unknown model architecture" in hostler.chat("m").text
+    assert list(lab.home.rglob("models--*")) == []
