@@ -120,7 +120,8 @@ def test_a_model_that_fits_only_with_a_very_short_context_says_so(fit):
     short, asked, limited = fit(9, "a: chat, b: {source: chat, context: 512}, c: tiny")
     assert f"only with a context of {short.context:,} tokens" in short.notices[0]
     assert short.context < 4096
-    assert asked.notices == limited.notices == fit(10, "a: chat")[0].notices == ()
+    assert asked.notices == limited.notices == ()
+    assert [fit(gib, "a: chat")[0].notices for gib in (10, 100)] == [(), ()]
 
 
 def test_a_worker_wires_its_own_reservation_or_nothing(fit):

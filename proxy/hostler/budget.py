@@ -134,8 +134,9 @@ class Budget:
         """Warns of a chat model that has under 4,096 tokens only because no more fit."""
         engine = variant.adapter
         assert isinstance(engine, Engine)
+        # The model's own limit may be shorter still.
         useful = variant.with_context(_USEFUL)
-        if _is_helper(variant) or useful.context == engine.context:
+        if _is_helper(variant) or engine.context >= (useful.context or 0):
             return None
         return (
             f"It fits only with a context of {engine.context:,} tokens, which is too short for most chats and any "
@@ -168,7 +169,8 @@ class Budget:
 
     def _build_that_fits(self, variant: Variant, engine: Engine) -> str:
         info = engine.info
-        beside_weights = variant.with_context(_USABLE).footprint.of(1) - info.weights_bytes
+        narrowest = _tuned(variant, parallel=variant.settings.parallel or 1)
+        beside_weights = narrowest.with_context(_USABLE).footprint.of(1) - info.weights_bytes
         affordable_bits = (self.bytes - beside_weights) * 8 / info.parameters
         for bits, gguf_name, mlx_bits in _BUILDS:
             if bits <= affordable_bits and bits <= info.bits_per_weight - 0.5:
