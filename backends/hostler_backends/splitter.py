@@ -1,7 +1,7 @@
 """Finds markers, such as stop strings or `</think>`, in text that arrives in pieces.
 
 A marker may be spread over several pieces. So text that could be the start of a marker is held back until the next
-pieces show whether it is one. Markers themselves are never passed on.
+pieces show whether it is one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ Transitions = Mapping[str, Sequence[tuple[str, str]]]
 
 
 class Splitter:
-    """A state machine that cuts text at markers, and says which state each piece belongs to."""
+    """A state machine that cuts text at markers. Each state has its own markers."""
 
     def __init__(self, transitions: Transitions, state: str) -> None:
         self.state = state
@@ -21,23 +21,19 @@ class Splitter:
             # An empty marker would match everywhere, so it is taken to match nowhere.
             self._transitions[name] = [(marker, next_state) for marker, next_state in exits if marker]
 
-    def feed(self, text: str) -> list[tuple[str, str]]:
-        """Takes more text, and returns all that can now be passed on, as pairs of a state and its text.
+    def partition(self, text: str) -> tuple[str, str, str]:
+        """Takes more text, and reads up to the first marker, which changes the state.
 
-        There is always at least one pair, whose text may be empty. Every pair but the last was ended by a marker.
+        It returns what can now be passed on, the marker, and the text after it, which it has not taken. The last two
+        are empty if it met no marker.
         """
-        text = self.held + text
-        pieces = []
-        while found := self._first_marker(text):
-            position, marker, next_state = found
-            pieces.append((self.state, text[:position]))
-            self.state = next_state
-            text = text[position + len(marker) :]
-
+        text = self.flush() + text
+        if found := self._first_marker(text):
+            position, marker, self.state = found
+            return text[:position], marker, text[position + len(marker) :]
         hold_from = self._start_of_partial_marker(text)
         self.held = text[hold_from:]
-        pieces.append((self.state, text[:hold_from]))
-        return pieces
+        return text[:hold_from], "", ""
 
     def flush(self) -> str:
         """Gives up the held text. Call it when the text has ended, so that no marker can be completed."""
@@ -86,5 +82,5 @@ class Stops(Splitter):
         """Takes more text, and returns what can now be passed on. That is nothing from a stop string onwards."""
         if self.met:
             return ""
-        _, passed = self.feed(text)[0]
+        passed, _, _ = self.partition(text)
         return passed

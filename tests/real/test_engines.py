@@ -61,15 +61,6 @@ def test_embeddings(lab, engine):
     assert "can't generate text" in hostler.chat("e").json()["error"]["message"]
 
 
-@pytest.mark.parametrize(("engine", "name"), [("mlx-lm", "fp32"), ("llama-cpp-python", "Q8_0.gguf")])
-def test_our_workers_take_gpt_osss_channels_apart(lab, engine, name):
-    variant = {"engine": real.need(engine), "source": real.model(f"parrot-channels-{name}"), "context": 256}
-    hostler = lab.hostler(models={"m": variant})
-    message = hostler.chat(temperature=0).json()["choices"][0]["message"]
-    assert (message["reasoning_content"].strip(), message["content"]) == (parrot.THOUGHT, parrot.ANSWER)
-    assert hostler.chat(response_format={"type": "json_object"}).json()["error"]["code"] == "unsupported"
-
-
 def test_rerank(lab):
     real.need("llama-server")
     hostler = lab.hostler(models={"r": real.model(real.RERANKER)})

@@ -209,8 +209,6 @@ RECIPES = {
     "wide-Q8_0.gguf": lambda out: gguf_of(wide_checkpoint, out),
     "parrot-fp32": parrot.checkpoint,
     "parrot-Q8_0.gguf": lambda out: gguf_of(parrot.checkpoint, out),
-    "parrot-channels-fp32": parrot.in_channels,
-    "parrot-channels-Q8_0.gguf": lambda out: gguf_of(parrot.in_channels, out),
     "SmolLM2-135M-Instruct-Q8_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q8_0),
     "SmolLM2-135M-Instruct-Q4_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q4_0),
     "SmolLM2-135M-Instruct-4bit": lambda out: chat_mlx(fetch(CHAT), out),

@@ -104,19 +104,6 @@ def checkpoint(out: Path) -> Path:
     return out
 
 
-def in_channels(out: Path) -> Path:
-    """The same, with gpt-oss's markers around its reasoning and its answer."""
-    text = (checkpoint(out) / "tokenizer.json").read_text()
-    text = text.replace('"<think>"', '"<|channel|>analysis<|message|>"')
-    text = text.replace('"</think>"', '"<|end|><|start|>assistant<|channel|>final<|message|>"')
-    (out / "tokenizer.json").write_text(text)
-    template = "{% for m in messages %}<|start|>{{ m.role }}<|channel|>final<|message|>{{ m.content }}<|end|>"
-    config = json.loads((out / "tokenizer_config.json").read_text())
-    config["chat_template"] = template + "{% endfor %}<|start|>assistant{{ '\\n' }}"
-    (out / "tokenizer_config.json").write_text(json.dumps(config))
-    return out
-
-
 def _write_tokenizer(out):
     from gguf.vocab import bytes_to_unicode
     from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers

@@ -15,6 +15,7 @@ from typing import ClassVar
 from msgspec import Raw
 from msgspec.structs import replace
 
+from ..call_formats import CallFormat, call_format_of
 from ..machine import Gpu
 from ..models.gguf import shards
 from ..models.info import Format, ModelError, ModelInfo, Shape, Task
@@ -273,6 +274,22 @@ class PythonEngine(Engine):
     def _installation_stamp(cls, env: Mapping[str, str]) -> str:
         # A model may be refused for want of another package, such as its tokenizer's.
         return packages_stamp()
+
+    @cached_property
+    def abilities(self) -> frozenset[Ability]:
+        abilities = super().abilities
+        return abilities if self._reads_calls else abilities - {Ability.TOOLS}
+
+    @property
+    def _reads_calls(self) -> bool:
+        """Whether the worker can parse this model's tool calls."""
+        return self._call_format not in (None, CallFormat.MLX_LM)
+
+    @property
+    def _call_format(self) -> CallFormat | None:
+        if self._args_bring_template:
+            return call_format_of(" ".join(self.args))
+        return call_format_of(self.template_with_tools or self.info.template)
 
     def may_write_silently(self, request: Request) -> bool:
         # Our workers send a comment for each step that has no text.

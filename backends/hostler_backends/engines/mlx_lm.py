@@ -91,6 +91,11 @@ class MlxLm(PythonEngine):
         # Of other vision models it loads only the text part. Pillow comes with mlx-lm's extra `vision`.
         return super().sees_images and self.info.architecture.startswith("muse") and find_spec("PIL") is not None
 
+    @property
+    def _reads_calls(self) -> bool:
+        # These two come without a template, and mlx-lm knows their formats by other signs.
+        return self._call_format is not None or self.info.architecture in ("muse_spark", "kimi_k3")
+
     def needs_worker_alone(self, request: Request) -> bool:
         return Ability.IMAGES in request.needs
 

@@ -13,7 +13,7 @@ MAX_LAYERS = 4096
 _COUNT_LIMIT = 2**40
 _SAMPLING_LIMITS = {"temperature": 5, "top_p": 1, "min_p": 1, "top_k": 10_000}
 
-_SIGNS_OF_REASONING = ("</think>", "enable_thinking", "reasoning_effort")  # in a chat template
+_SIGNS_OF_REASONING = ("</think>", "[/THINK]", "enable_thinking", "reasoning_effort")  # in a chat template
 
 
 class ModelError(Exception):

@@ -6,7 +6,7 @@ another. So that message is kept from the template, and its text is appended to 
 
 import json
 
-from .markup import NORMAL, REASONING, Markup, ReplyStart
+from .markup import MISTRAL_REASONING, NORMAL, REASONING, Markup, ReplyStart
 from .model import Body, RequestError, unsupported
 
 CHATML = (
@@ -37,10 +37,10 @@ class Chat:
             raise RequestError(
                 f"`chat_template_kwargs` may set only the template's own variables, and not `{min(reserved)}`."
             )
-        if may_call_tools(body) and not markup.tool_call:
-            raise unsupported("This engine can't read this model's tool calls. Run it on llama-server.")
-        if self._continued and markup.has_channels:
+        if self._continued and not markup.can_be_steered:
             raise unsupported("This engine can't continue an assistant message in this model's format.")
+        for message in self.messages:
+            _place_reasoning(message, markup)
 
     @property
     def is_text_only(self) -> bool:
@@ -53,7 +53,8 @@ class Chat:
         """
         content = self._continued.get("content", "")
         reasoning = self._continued.get("reasoning_content") or ""
-        initial_state = self._markup.initial_state or NORMAL
+        initial_state = self._markup.initial_state
+        headers = self._markup.headers
         markers = self._markup.reasoning
         if not markers:
             return prompt + content, ReplyStart(initial_state, keep_leading_space=True)
@@ -64,21 +65,16 @@ class Chat:
 
         if reasoning and not is_closed:
             if not is_open:
-                prompt += f"{markers.start}\n"
+                prompt += markers.start + markers.after_start
             prompt += reasoning
             is_open = True
         if content:
             if is_open:
-                prompt += f"\n{markers.end}\n\n"
-            return prompt + content, ReplyStart(NORMAL, keep_leading_space=True)
+                prompt += markers.before_end + markers.end + markers.after_end + headers.message
+            return prompt + headers.answer + content, ReplyStart(NORMAL, keep_leading_space=True)
         if is_open:
             return prompt, ReplyStart(REASONING, keep_leading_space=bool(reasoning))
         return prompt, ReplyStart(initial_state, may_reason=not is_closed)
-
-
-def may_call_tools(body: Body) -> bool:
-    """Whether the request lets the model call a tool."""
-    return bool(body.get("tools")) and body.get("tool_choice") != "none"
 
 
 def callable_tools(body: Body) -> list[Body]:
@@ -86,7 +82,25 @@ def callable_tools(body: Body) -> list[Body]:
 
     `loaded_tools` is Hostler's own field. The conversation describes those tools, so the template doesn't get them.
     """
-    return [*body.get("tools", ()), *body.get("loaded_tools", ())]
+    if not body.get("tools") or body.get("tool_choice") == "none":
+        return []
+    return [*body["tools"], *body.get("loaded_tools", ())]
+
+
+def _place_reasoning(message: Body, markup: Markup) -> None:
+    """Puts an earlier message's reasoning where the templates that don't read `reasoning_content` look for it."""
+    reasoning = message.get("reasoning_content")
+    content = message["content"]
+    if not (reasoning and isinstance(reasoning, str) and isinstance(content, str)):
+        return
+    if markup.reasoning == MISTRAL_REASONING:
+        message["content"] = MISTRAL_REASONING.start + reasoning + MISTRAL_REASONING.end + content
+    elif markup.headers.call and content and "tool_calls" in message:
+        # gpt-oss's template has one place for both before a call, and refuses a message that has both.
+        message["thinking"] = f"{reasoning}\n\n{content}"
+        message["content"] = ""
+    else:
+        message["thinking"] = reasoning
 
 
 def _template_message(message: Body) -> Body:

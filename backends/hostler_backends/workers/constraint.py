@@ -1,17 +1,16 @@
 """Constrained decoding with llguidance: holds a reply to a JSON schema, and its tool calls to their tools' schemas.
 
-llguidance compiles a grammar into a matcher, which says before each token which tokens may come next. No one grammar
-covers a whole reply, so a `Constraint` turns matchers on and off as the reply goes on:
+llguidance compiles a grammar (see grammars.py) into a matcher, which says before each token which tokens may come next.
+No one grammar covers a whole reply, so a `Constraint` reads along, and turns matchers on and off:
 
 - Reasoning is never constrained.
 - With a `response_format`, the answer must match its schema. If tools may be called too, the model may begin with a
   call instead, and the schema then no longer applies.
-- With `tool_choice: required`, the answer must begin with the marker that starts a call.
-- If a call is required or a tool is `strict`, each call must name one of the tools and match that tool's schema.
-  That is only possible for a model that writes its calls as JSON.
+- With `tool_choice: required`, a call must take the answer's place, and the reply can't end before it.
+- If a call is required or a tool is `strict`, each call is held to its format's grammar. That names one of the tools,
+  and in most formats holds the arguments to that tool's schema.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,133 +18,107 @@ from typing import Any
 import numpy
 
 from ..schemas import wanted_schema
-from .chat import callable_tools, may_call_tools
-from .markup import REASONING, Markers, ReplyStart, parse_json_call
+from .chat import callable_tools
+from .grammars import GrammarWriter
+from .markup import REASONING, Markup, ReplyStart
 from .model import Body, LoadedModel, RequestError, unsupported
+from .parts import OpenCall, PartReader, ToolCall
 
-_JSON_OPTIONS = {
-    # White space is fixed, because a small model that may write any amount of it can go on for ever.
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    # `oneOf` is read as `anyOf`. llguidance would otherwise refuse most schemas that have one.
-    "coerce_one_of": True,
-}
-_SPACE_RULE = "SPACE: /[ \\n]{1,2}/"  # the little white space that may stand around the JSON
-
-_NO_MARKERS = Markers("", "")
-_RECENT_BYTES = 100  # more than any marker has
 _MAX_ERROR_CHARACTERS = 300
+
+
+def is_constrained(body: Body, markup: Markup) -> bool:
+    """Whether a request's reply has to follow a grammar."""
+    has_schema = wanted_schema(body.get("response_format", {})) is not None
+    return has_schema or _must_call(body) or _holds_calls(body, markup)
 
 
 def constraint_for(model: LoadedModel, body: Body, start: ReplyStart) -> "Constraint | None":
     """The constraint that a request asks for, or None if its reply is free. It raises for one that can't be kept."""
-    schema = wanted_schema(body.get("response_format", {}))
-    markup = model.markup
-    tools = callable_tools(body) if markup.tool_call and may_call_tools(body) else []
-    must_call = bool(tools) and body.get("tool_choice") == "required"
-    if must_call:
-        schema = None  # the reply is a call, so there is no answer to hold to a format
-
-    constrain_calls = False
-    if markup.parse_call is parse_json_call:
-        constrain_calls = must_call or any(tool["function"].get("strict") for tool in tools)
-    if not (must_call or schema or constrain_calls):
+    is_chat = "messages" in body
+    markup = model.markup if is_chat else Markup()
+    tools = callable_tools(body) if is_chat else []
+    if tools and not markup.calls:
+        raise unsupported("This engine can't read this model's tool calls. Run it on llama-server.")
+    if not is_constrained(body, markup):
         return None
-
-    if markup.has_channels:
+    if not markup.can_be_steered:
         raise unsupported("This engine can't hold this model's format to a `response_format` or a `tool_choice`.")
-    if schema and _ends_with_assistant_message(body):
+
+    # A reply that must be a call has no answer to hold to a format.
+    schema = None if _must_call(body) else wanted_schema(body.get("response_format", {}))
+    if schema and is_chat and body["messages"][-1].get("role") == "assistant":
         raise unsupported("This engine can't continue an assistant message under a `response_format`.")
-    return Constraint(
-        model,
-        start,
-        answer_matcher=_compile(model, _answer_grammar(schema)) if schema else None,
-        call_matcher=_compile(model, _call_grammar(tools)) if constrain_calls else None,
-        may_call=bool(tools),
-        must_call=must_call,
-    )
+    if schema and tools and markup.calls and markup.calls.openings:
+        raise unsupported("This model's tool calls are bare JSON, so it can't have tools beside a `response_format`.")
+    return Constraint(model.llguidance_tokenizer, markup, body, schema, start)
 
 
-def _ends_with_assistant_message(body: Body) -> bool:
-    return "messages" in body and body["messages"][-1].get("role") == "assistant"
+def _must_call(body: Body) -> bool:
+    return "messages" in body and bool(body.get("tools")) and body.get("tool_choice") == "required"
+
+
+def _holds_calls(body: Body, markup: Markup) -> bool:
+    """Whether every call is held to its grammar. The formats that only mlx-lm parses have none."""
+    if not (markup.calls and markup.calls.call_rule):
+        return False
+    return _must_call(body) or any(tool["function"].get("strict") for tool in callable_tools(body))
 
 
 class Constraint:
     """Follows one reply token by token. Ask for `allowed_tokens` before each token is sampled, and then `accept` it."""
 
-    def __init__(
-        self,
-        model: LoadedModel,
-        start: ReplyStart,
-        *,
-        answer_matcher: Any,
-        call_matcher: Any,
-        may_call: bool,
-        must_call: bool,
-    ) -> None:
-        self._tokenizer = model.llguidance_tokenizer
-        self._reasoning_markers = model.markup.reasoning or _NO_MARKERS
-        self._call_markers = model.markup.tool_call or _NO_MARKERS
+    def __init__(self, tokenizer: Any, markup: Markup, body: Body, schema: Body | None, start: ReplyStart) -> None:
+        tools = callable_tools(body) if markup.calls else []
+        grammars = GrammarWriter(tokenizer, markup, tools)
+        self._tokenizer = tokenizer
+        self._reader = PartReader(markup, tools, start)
+        self._owes_call = _must_call(body)
 
-        self._matcher = answer_matcher  # the matcher that is in force, or None while the text is free
-        self._call_matcher = call_matcher  # it stays unused, and is copied for each call
-        self._in_reasoning = start.state == REASONING
-        self._in_call = False
-        self._recent = b""  # the end of the reply so far, in which to look for markers
+        self._matcher: Any = None  # the matcher that is in force, or None while the text is free
+        self._after_reasoning: Any = None  # the one that comes into force when the reasoning ends
+        if schema or self._owes_call:
+            if start.state != REASONING:
+                grammar = grammars.opening(schema, start.may_reason, is_after_reasoning=False)
+                self._matcher = _compile(tokenizer, grammar)
+            if start.state == REASONING or start.may_reason:
+                grammar = grammars.opening(schema, may_reason=False, is_after_reasoning=True)
+                self._after_reasoning = _compile(tokenizer, grammar)
 
-        # The tokens that must come next, in their order.
-        self._forced = model.tokenize(self._call_markers.start) if must_call else []
-
-        # Each of these holds the first token of a marker. It is empty if that marker can't come, or no longer can.
-        self._begins_reasoning: list[int] = []
-        self._begins_call: list[int] = []
-        self._ends_call = model.tokenize(self._call_markers.end)[:1]
-        if start.may_reason:
-            self._begins_reasoning = model.tokenize(self._reasoning_markers.start)[:1]
-        if may_call and not must_call:
-            self._begins_call = model.tokenize(self._call_markers.start)[:1]
+        # This one stays unused, and is copied for each call.
+        self._call_matcher = _compile(tokenizer, grammars.call()) if _holds_calls(body, markup) else None
+        self._latest_call: OpenCall | None = None
 
     def allowed_tokens(self) -> Any:
         """An array that says for each token whether it may come next, or None if all may."""
-        if self._in_reasoning or not (self._forced or self._matcher):
-            return None
         size = self._tokenizer.vocab_size
-        if self._forced:
-            allowed = numpy.zeros(size, bool)
-            allowed[self._forced[0]] = True
-        else:
+        if self._matcher:
             bitmask = numpy.frombuffer(self._matcher.compute_bitmask(), numpy.uint8)
-            allowed = numpy.unpackbits(bitmask, bitorder="little")[:size].astype(bool)
-        allowed[self._exit_tokens()] = True
-        return allowed
+            return numpy.unpackbits(bitmask, bitorder="little")[:size].astype(bool)
+        if self._owes_call:
+            allowed = numpy.ones(size, bool)
+            allowed[self._tokenizer.eos_tokens] = False
+            return allowed
+        return None
 
     def accept(self, token: int) -> None:
         """Moves on past the token that was sampled."""
-        piece = self._tokenizer.decode_bytes([token])
-        self._recent = (self._recent + piece)[-_RECENT_BYTES:]
-
-        if self._in_reasoning or token in self._begins_reasoning:
-            self._in_reasoning = not self._just_wrote(self._reasoning_markers.end)
-            self._begins_reasoning = []
-            return
-
-        if token in self._exit_tokens():
-            self._matcher = None
-            self._in_call = False
-        elif self._forced:
-            self._forced.pop(0)
-        elif self._matcher:
+        if self._matcher:
             self._matcher.consume_token(token)
+        was_reasoning = self._reader.state == REASONING
+        parts = self._reader.feed(self._tokenizer.decode_str([token]))
+        call = self._reader.open_call
 
-        if piece.strip():
-            # The answer has begun, so reasoning or a call can no longer take its place.
-            self._begins_reasoning = []
-            self._begins_call = []
-
-        if self._call_matcher and not self._matcher and self._just_wrote(self._call_markers.start):
-            self._matcher = self._call_matcher.deep_copy()
-            self._in_call = True
+        if any(isinstance(part, ToolCall) for part in parts):
+            self._owes_call = False
+            self._after_reasoning = None
+            self._release_if_complete()
+        if call:
+            self._follow(call)
+        elif self._reader.state == REASONING:
+            self._release_if_complete()
+        elif was_reasoning and not self._matcher:
+            self._matcher = self._after_reasoning
 
     def raise_if_failed(self) -> None:
         """Raises if llguidance has given up on a grammar that became too costly.
@@ -155,15 +128,22 @@ class Constraint:
         if self._matcher and self._matcher.is_error():
             raise RequestError(f"The schema was too complex to follow: {_error_of(self._matcher)}")
 
-    def _exit_tokens(self) -> list[int]:
-        """The tokens that may come next although the grammar doesn't have them, because they leave it."""
-        if not self._in_call:
-            return self._begins_reasoning + self._begins_call
-        is_complete = self._matcher.is_accepting()
-        return self._ends_call if is_complete else []
+    def _follow(self, call: OpenCall) -> None:
+        """Holds a call to its grammar, for as far as that goes."""
+        self._owes_call = False
+        is_new = call is not self._latest_call
+        self._latest_call = call
+        if is_new and self._call_matcher and not self._matcher:
+            # The token that completed the marker may have brought more, and perhaps what the grammar doesn't allow.
+            written = self._tokenizer.tokenize_str(call.syntax.start + call.text, parse_special=True)
+            matcher = self._call_matcher.deep_copy()
+            if matcher.try_consume_tokens(written) == len(written):
+                self._matcher = matcher
+        self._release_if_complete()
 
-    def _just_wrote(self, marker: str) -> bool:
-        return self._recent.rstrip().endswith(marker.encode())
+    def _release_if_complete(self) -> None:
+        if self._matcher and self._matcher.is_accepting():
+            self._matcher = None
 
 
 @contextmanager
@@ -175,9 +155,8 @@ def requiring_llguidance() -> Iterator[None]:
         raise unsupported("This needs llguidance, which is not installed beside the engine. Install it.") from None
 
 
-def _compile(model: LoadedModel, grammar: str) -> Any:
+def _compile(tokenizer: Any, grammar: str) -> Any:
     """A matcher for a grammar in llguidance's Lark syntax."""
-    tokenizer = model.llguidance_tokenizer  # this comes before the import, to give its error if llguidance is missing
     from llguidance import LLMatcher
 
     matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
@@ -189,32 +168,3 @@ def _compile(model: LoadedModel, grammar: str) -> Any:
 def _error_of(matcher: Any) -> str:
     """The first line of a matcher's error."""
     return str(matcher.get_error().splitlines()[0])
-
-
-def _answer_grammar(schema: Body) -> str:
-    """The grammar of an answer that matches a schema."""
-    return "\n".join(["start: SPACE? value", f"value: {_json_rule(schema)}", _SPACE_RULE])
-
-
-def _call_grammar(tools: list[Body]) -> str:
-    """The grammar of what stands between a call's markers: `{"name": NAME, "arguments": {...}}` for any one tool.
-
-    It ignores the schema keywords that llguidance lacks, so that one such tool doesn't make all the others unusable.
-    """
-    alternatives = []
-    argument_rules = []
-    for number, tool in enumerate(tools):
-        function = tool["function"]
-        opening = '{"name": ' + json.dumps(function["name"]) + ', "arguments": '
-        parameters = function.get("parameters") or {"type": "object"}
-        alternatives.append(f"{json.dumps(opening)} arguments{number}")  # a Lark literal is quoted as JSON is
-        argument_rules.append(f"arguments{number}: {_json_rule(parameters, lenient=True)}")
-    any_tool = " | ".join(alternatives)
-    start_rule = f'start: SPACE? ({any_tool}) "}}" SPACE?'
-    return "\n".join([start_rule, *argument_rules, _SPACE_RULE])
-
-
-def _json_rule(schema: Body, lenient: bool = False) -> str:
-    """The right-hand side of a rule that matches a JSON schema."""
-    options = {**_JSON_OPTIONS, "lenient": lenient}
-    return "%json " + json.dumps({**schema, "x-guidance": options})

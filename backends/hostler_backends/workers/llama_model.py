@@ -18,12 +18,8 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from .chat import CHATML, Chat
 from .constraint import constraint_for, requiring_llguidance
 from .llama_sampling import LogitsProcessor, sampler_options
-from .markup import HARMONY, HARMONY_MARKERS, Markers, Markup, ReplyStart, is_harmony
+from .markup import ReplyStart, markup_of
 from .model import Body, ChoiceRequest, Generation, RequestError, Step, Steps, too_long
-
-_REASONING_MARKERS = Markers("<think>", "</think>")
-_CALL_MARKERS = Markers("<tool_call>", "</tool_call>")
-_SIGNS_OF_XML_CALLS = ("<function=", "<arg_key>")  # in a template whose calls have those markers, but aren't JSON
 
 _SEQUENCE = 0  # the id of the only sequence in llama.cpp's KV cache
 _MAX_TOKEN_BYTES = 1024
@@ -46,8 +42,8 @@ class LlamaModel:
         template = chat_template or self._llama.metadata.get("tokenizer.chat_template", CHATML)
         self._formatter = Jinja2ChatFormatter(template, eos_token=eos_text, bos_token=self._bos_text)
 
-        self.markup = _markup_of(template)
-        self._marker_texts = HARMONY_MARKERS if self.markup is HARMONY else (*_REASONING_MARKERS, *_CALL_MARKERS)
+        self.markup = markup_of(template)
+        self._markers = [marker.encode() for marker in self.markup.markers]
 
     @cached_property
     def llguidance_tokenizer(self) -> Any:
@@ -181,7 +177,7 @@ class LlamaModel:
         return str(self._llama._model.token_get_text(token)) if token >= 0 else ""
 
     def _token_bytes(self, token: int) -> bytes:
-        """What a token adds to the reply. A control token adds nothing, unless it is one of the reply's markers.
+        """What a token adds to the reply. A control token adds nothing, unless it is part of one of the markers.
 
         This calls llama.cpp itself, because `Llama.detokenize` loses tokens of more than 32 bytes.
         """
@@ -190,18 +186,6 @@ class LlamaModel:
         length = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, len(buffer), 0, True)
         piece = buffer.raw[: max(length, 0)]
         is_control = llama_cpp.llama_vocab_is_control(self._vocabulary, token)
-        if is_control and piece.decode(errors="replace") not in self._marker_texts:
+        if is_control and not any(piece in marker for marker in self._markers):
             return b""
         return piece
-
-
-def _markup_of(template: str) -> Markup:
-    """How a model marks up its replies, judged by the markers that its chat template mentions."""
-    if is_harmony(template):
-        return HARMONY
-    has_reasoning = _REASONING_MARKERS.end in template
-    has_json_calls = _CALL_MARKERS.start in template and not any(sign in template for sign in _SIGNS_OF_XML_CALLS)
-    return Markup(
-        reasoning=_REASONING_MARKERS if has_reasoning else None,
-        tool_call=_CALL_MARKERS if has_json_calls else None,
-    )

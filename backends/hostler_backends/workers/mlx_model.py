@@ -1,15 +1,16 @@
 """A model on mlx-lm, whose generation thread batches the requests and keeps the KV caches (see mlx_seams.py)."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mlx_lm import server
-from mlx_lm.tool_parsers import json_tools
 
+from .call_syntax import CallSyntax
 from .chat import CHATML, Chat
-from .constraint import Constraint, constraint_for, requiring_llguidance
-from .markup import HARMONY, NORMAL, Markers, Markup, ReplyStart, is_harmony, parse_json_call
+from .constraint import Constraint, constraint_for, is_constrained, requiring_llguidance
+from .markup import NORMAL, Markup, Reasoning, ReplyStart, markup_of
 from .mlx_sampling import make_logits_processors, make_sampler
 from .mlx_seams import GenerationThread, Submission, Tokenize, is_prefill_progress
 from .model import Body, ChoiceRequest, Generation, Step, Steps, unsupported
@@ -72,7 +73,7 @@ class MlxModel:
         chat = Chat(body, self.markup) if request.is_chat else None
         if chat and not chat.is_text_only and self.thread.model_provider.processor is None:
             raise unsupported("mlx-lm takes only text for this model.")
-        if request.top_logprobs is not None or "response_format" in body or body.get("tool_choice") == "required":
+        if request.top_logprobs is not None or is_constrained(body, self.markup):
             # Building it takes about a second. On the generation thread, that would stall every running request.
             _ = self.llguidance_tokenizer
         return _Choice(self, request, chat).start()
@@ -206,28 +207,19 @@ class _ChatTokenizer:
 
 
 def _markup_of(tokenizer: Any) -> Markup:
-    """How a model marks up its replies, from what mlx-lm has worked out about its tokenizer."""
-    if not tokenizer.response_transitions and is_harmony(str(tokenizer.chat_template)):
-        return HARMONY
+    """How a model marks up its replies. What its template doesn't show is taken from mlx-lm's own findings."""
+    markup = markup_of(str(tokenizer.chat_template))
+    if tokenizer.has_thinking and not markup.reasoning:
+        markup = replace(markup, reasoning=Reasoning(tokenizer.think_start, tokenizer.think_end))
+    if tokenizer.has_tool_calling and not markup.calls:
+        start = tokenizer.tool_call_start
+        calls = CallSyntax(start=start, end=tokenizer.tool_call_end or "", parse=tokenizer.tool_parser)
+        markup = replace(markup, calls=calls)
 
-    reasoning = None
-    if tokenizer.has_thinking:
-        reasoning = Markers(tokenizer.think_start, tokenizer.think_end)
-    tool_call = None
-    if tokenizer.has_tool_calling:
-        tool_call = Markers(tokenizer.tool_call_start, tokenizer.tool_call_end or "")
-
-    # constraint.py recognises a model whose calls are JSON by its having Hostler's own parser.
-    parse_call = tokenizer.tool_parser
-    if parse_call is json_tools.parse_tool_call:
-        parse_call = parse_json_call
-
-    channel_transitions = dict(tokenizer.response_transitions)
+    transitions = dict(tokenizer.response_transitions)
     for marker in tokenizer.structural_markers or ():
         # Such a marker is only to be dropped from the answer, so it leads back to the same state.
-        channel_transitions[NORMAL] = [*channel_transitions.get(NORMAL, ()), (marker, NORMAL)]
-    initial_state = None
-    if channel_transitions:
-        initial_state = tokenizer.response_initial_state or NORMAL
-
-    return Markup(reasoning, tool_call, parse_call, channel_transitions, initial_state)
+        transitions[NORMAL] = [*transitions.get(NORMAL, ()), (marker, NORMAL)]
+    if not transitions:
+        return markup
+    return Markup(markup.reasoning, markup.calls, transitions, tokenizer.response_initial_state or NORMAL)

@@ -1,18 +1,16 @@
 """Turns generated tokens into OpenAI's deltas.
 
-Each token's text goes through two splitters. The first cuts the reply off at a stop string. The second sorts what is
-left into reasoning, answer and tool calls. The reasoning and the answer are sent as they come, and a tool call is
-sent whole when it ends.
+Each token's text is first cut off at a stop string, and what is left is sorted into parts (see parts.py). The reasoning
+and the answer are sent as they come, and a tool call is sent whole when it ends.
 """
 
-import json
 import uuid
-from typing import Any
 
-from ..splitter import Splitter, Stops
-from .chat import callable_tools, may_call_tools
-from .markup import NORMAL, REASONING, TOOL, ReplyStart
+from ..splitter import Stops
+from .chat import callable_tools
+from .markup import ENDED, NORMAL, REASONING, Markup, ReplyStart
 from .model import Body, ChoiceRequest, LoadedModel, Step
+from .parts import Part, PartReader, ToolCall
 
 _DELTA_FIELDS = {NORMAL: "content", REASONING: "reasoning_content"}  # by state
 _LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -26,19 +24,16 @@ class Reply:
         self.finish_reason: str | None = None
         self.tokens = 0
         self._model = model
-        self._body = request.body
         self._is_chat = request.is_chat
         self._wants_logprobs = request.top_logprobs is not None
 
         self._stops = Stops(request.body.get("stop", ()))
-        # A text completion is sent as the model wrote it, markers and all.
-        transitions = model.markup.transitions(may_call_tools(request.body)) if self._is_chat else {}
-        self._parts = Splitter(transitions, start.state)
-
-        # White space after a marker is padding, and is dropped.
-        self._drop_leading_space = self._is_chat and not start.keep_leading_space
-        self._call_text = ""  # of the tool call that is being written
-        self._call_count = 0
+        if self._is_chat:
+            self._reader = PartReader(model.markup, callable_tools(request.body), start)
+        else:
+            # A text completion is sent as the model wrote it, markers and all.
+            self._reader = PartReader(Markup(), [], ReplyStart(keep_leading_space=True))
+        self._call_ids: list[str] = []
 
         # What is waiting to be sent.
         self._delta: Body = {}
@@ -47,7 +42,7 @@ class Reply:
     def feed(self, step: Step) -> Body | None:
         """Takes the next token, and returns the entry of `choices` to send now, if there is one.
 
-        Nothing is sent while either splitter holds text back. So what has been sent always ends where a token does,
+        Nothing is sent while any text is held back. So what has been sent always ends where a token does,
         and another worker can continue from there if this one fails.
         """
         self.tokens += 1
@@ -61,61 +56,37 @@ class Reply:
             self.finish_reason = step.finish_reason
             text += self._stops.flush()
 
-        *ended_parts, (state, open_text) = self._parts.feed(text)
-        for ended_state, ended_text in ended_parts:
-            self._add_text(ended_state, ended_text)
-            self._end_part()
-        self._add_text(state, open_text)
-
-        if self._stops.met and state == TOOL:
+        self._add(self._reader.feed(text))
+        if self._reader.state == ENDED:
+            self.finish_reason = "stop"
+        elif self._stops.met and self._reader.open_call:
             self.finish_reason = "length"  # a stop string cuts a call off just as the token limit does
+
         if self.finish_reason:
-            self._finish()
-        elif self._stops.held or self._parts.held:
+            self._add(self._reader.finish(is_cut_off=self.finish_reason != "stop"))
+            if self.finish_reason == "stop" and self._call_ids:
+                self.finish_reason = "tool_calls"
+        elif self._stops.held or self._reader.holds_text:
             return None
         return self._take_choice()
 
-    def _add_text(self, state: str, text: str) -> None:
-        """Adds text to the delta or to the call. Text in any other state, such as a channel's header, is dropped."""
-        if state == TOOL:
-            self._call_text += text
-        elif state in _DELTA_FIELDS:
-            if self._drop_leading_space:
-                text = text.lstrip()
-            if text:
-                name = _DELTA_FIELDS[state]
-                self._delta[name] = self._delta.get(name, "") + text
-                self._drop_leading_space = False
+    def _add(self, parts: list[Part]) -> None:
+        """Adds parts to the delta."""
+        for part in parts:
+            if isinstance(part, ToolCall):
+                self._add_call(part)
+            else:
+                name = _DELTA_FIELDS[part.state]
+                self._delta[name] = self._delta.get(name, "") + part.text
 
-    def _end_part(self) -> None:
-        """Ends the current part of the reply. If that was a tool call, it goes into the delta."""
-        self._drop_leading_space = True
-        text = self._call_text
-        self._call_text = ""
-        if not text.strip():
-            return
-        try:
-            calls = self._parse_calls(text)
-        except Exception:  # each of mlx-lm's parsers raises errors of its own kinds
-            self._add_text(NORMAL, text)  # the client still gets what the model wrote
-            return
-        for call in calls:
-            self._delta.setdefault("tool_calls", []).append({"index": self._call_count, **call})
-            self._call_count += 1
-
-    def _parse_calls(self, text: str) -> list[Body]:
-        """The calls in the text between a pair of markers. Some formats put several there."""
-        parsed = self._model.markup.parse_call(text, callable_tools(self._body))
-        calls = parsed if isinstance(parsed, list) else [parsed]
-        return [_openai_call(call) for call in calls]
-
-    def _finish(self) -> None:
-        """Ends the reply. A call that is still open counts if the model stopped, and is dropped if it was cut off."""
-        self._add_text(self._parts.state, self._parts.flush())
-        if self.finish_reason == "stop":
-            self._end_part()
-            if self._call_count:
-                self.finish_reason = "tool_calls"
+    def _add_call(self, call: ToolCall) -> None:
+        call_id = call.id
+        if not call_id or call_id in self._call_ids:
+            call_id = uuid.uuid4().hex[:_CALL_ID_LENGTH]
+        function = {"name": call.name, "arguments": call.arguments}
+        entry = {"index": len(self._call_ids), "id": call_id, "type": "function", "function": function}
+        self._delta.setdefault("tool_calls", []).append(entry)
+        self._call_ids.append(call_id)
 
     def _take_choice(self) -> Body | None:
         """Empties what is waiting into an entry of `choices`. Logprobs wait for some text, or for the reply's end."""
@@ -139,15 +110,3 @@ class Reply:
     def _token_logprob(self, token: int, logprob: float) -> Body:
         piece = self._model.llguidance_tokenizer.decode_bytes([token])
         return {"token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": max(logprob, _LOWEST_LOGPROB)}
-
-
-def _openai_call(parsed: Any) -> Body:
-    """A tool call in OpenAI's form, from a parser's `name` and `arguments`. It raises if that is not a call."""
-    name = parsed["name"]
-    if not isinstance(name, str):
-        raise ValueError("The tool call's name is not a string.")
-    arguments = parsed.get("arguments", {})
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    call_id = parsed.get("id") or uuid.uuid4().hex[:_CALL_ID_LENGTH]
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
