@@ -13,9 +13,9 @@ from hostler_backends.models.info import ModelError, ModelInfo
 from hostler_backends.models.source import Repo, parse_repo, source_name
 
 from ..budget import Budget
-from ..config import Settings, VariantSettings, inherit, load_settings
+from ..config import Settings, VariantSettings, load_settings
 from ..inventory.assembly import Assembly
-from ..inventory.downloads import configured_variants, has_own_setup
+from ..inventory.downloads import has_own_setup, settings_for
 from ..variants import AnyVariant, Unservable, engine_for, environment, from_file
 from . import CommandError
 
@@ -25,10 +25,10 @@ def run(arguments: Namespace) -> None:
     repo = parse_repo(arguments.repo)
     if repo is None:
         raise CommandError(f"{arguments.repo!r} is not a repo. Write it like org/name, or org/name:Q4_K_M.")
-    tuning = next(iter(configured_variants(repo, settings)), inherit(settings.defaults, source=repo))
+    tuning = settings_for(repo, settings)
 
     check = None
-    if not (arguments.force or has_own_setup(repo, settings)):
+    if not (arguments.force or has_own_setup(tuning)):
         check = partial(check_runnable, env=environment(tuning))
     info = describe(download(repo, unusable={}, check=check), task=tuning.task)
     print(f"{Repo(repo.id)} ({info.quantization}) is at {info.path}")

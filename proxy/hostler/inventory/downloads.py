@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from hostler_backends.models.source import Repo
 
-from ..config import Settings, VariantSettings
+from ..config import Settings, VariantSettings, inherit
 from ..variants import AnyVariant, environment
 
 
@@ -24,19 +24,23 @@ def missing_repos(variants: Iterable[AnyVariant]) -> list[Repo]:
     return [repo for repo in repos if repo]
 
 
-def configured_variants(repo: Repo, settings: Settings) -> list[VariantSettings]:
-    return [variant for model in settings.models.values() for variant in model.variants if variant.source == repo]
+def settings_for(repo: Repo, settings: Settings) -> VariantSettings:
+    """Returns the settings of the config's first variant that is made from a repo, or else the defaults."""
+    for model in settings.models.values():
+        for variant in model.variants:
+            if variant.source == repo:
+                return variant
+    return inherit(settings.defaults, source=repo)
 
 
-def has_own_setup(repo: Repo, settings: Settings) -> bool:
-    """Says whether the config runs a repo in a way of its own, which an engine's usual verdict may not hold for."""
-    configured = configured_variants(repo, settings) or [settings.defaults]
-    return any(variant.task or variant.engine or variant.args or variant.env for variant in configured)
+def has_own_setup(variant: VariantSettings) -> bool:
+    """Says whether a model is run in a way of its own, which an engine's usual verdict may not hold for."""
+    return bool(variant.task or variant.engine or variant.args or variant.env)
 
 
 async def download(repo: Repo, settings: Settings) -> str | None:
     """Downloads a repo, and returns why that failed if it did. The progress bar goes to Hostler's standard error."""
-    flags = ["--force"] if has_own_setup(repo, settings) else []
+    flags = ["--force"] if has_own_setup(settings_for(repo, settings)) else []
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "hostler_backends.engines.download", str(repo), *flags),
         env=environment(VariantSettings()),
