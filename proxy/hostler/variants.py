@@ -230,7 +230,7 @@ def from_file(model: str, settings: VariantSettings, info: ModelInfo, gpu: Gpu |
         measurement = engine.last_measurement(info.path, environment(settings))
         # A dry run has no `args`, and they may be just what the model needs, such as `--trust-remote-code`.
         if measurement and measurement.refusal and not settings.args:
-            raise ModelError(engine.explain_refusal(measurement.refusal))
+            raise ModelError(" ".join([engine.explain_refusal(measurement.refusal), *info.notices]))
     except ModelError as error:
         return Unservable(model=model, settings=settings, format=info.format, info=info, problem=str(error))
     return on_engine(model, settings, engine, info, gpu, measurement)

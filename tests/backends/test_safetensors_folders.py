@@ -120,3 +120,13 @@ def test_an_unusable_sampling_value_costs_a_notice_and_spares_the_others(tmp_pat
 
 def test_a_whole_number_may_have_a_point(tmp_path):
     assert describe(files.mlx(tmp_path / "m", max_position_embeddings=4096.0)).context_length == 4096
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
+)
+def test_a_damaged_file_of_the_tokenizer_is_named(tmp_path, name):
+    folder = files.mlx(tmp_path / "m")
+    (folder / name).write_bytes(b"\xff")
+    (notice,) = describe(folder).notices
+    assert notice.startswith(f"{folder / name} is not ")

@@ -1,11 +1,15 @@
 """Whatever is listed runs, and whatever an engine runs is listed."""
 
 import json
+import os
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from hostler_backends.engines.installation import output_of
 from support import files, real
 from support.harness import text_of, wait_until
 from support.hub import Hub, repo_of, weights
@@ -15,6 +19,11 @@ pytestmark = pytest.mark.engines
 
 LLAMA = "Llama-3.1-8B"
 GREEDY = {"max_tokens": 6, "temperature": 0}
+
+
+def need_dry_run():
+    if "--fit" not in output_of([real.need("llama-server"), "--help"], os.environ)[1]:
+        pytest.skip("this llama-server is too old for a dry run")
 
 
 def mlx_copy(folder, family=LLAMA):
@@ -72,6 +81,7 @@ def test_task_makes_a_decoder_embed(lab, engine):
 
 
 def test_an_ollama_blob_that_the_engine_refuses_gives_way_to_a_build_that_runs(lab):
+    need_dry_run()
     # Nothing in this blob's header shows that llama.cpp can't load it.
     ollama(lab.home, "tiny:1b", model={"tensors": {"token_embd.weight": ("F32", 64, 64)}})
     working = snapshot(lab.home, "a/Tiny-1B-GGUF") / "Tiny-1B-F32.gguf"
@@ -85,9 +95,9 @@ def test_an_ollama_blob_that_the_engine_refuses_gives_way_to_a_build_that_runs(l
 
 
 def test_pull_asks_llama_server_before_it_downloads(lab):
-    real.need("llama-server")
-    with open(real.miniature(LLAMA, "llama-server"), "rb") as file:  # noqa: PTH123
-        padded = file.read() + bytes(2**25)
+    need_dry_run()
+    # Only weights of 32 MiB or more are judged before the download.
+    padded = Path(real.miniature(LLAMA, "llama-server")).read_bytes() + bytes(2**25)
     hub = Hub(lab.stack, {"a/new": {"m.gguf": weights(lab, 2**15, architecture="novel")}, "a/old": {"m.gguf": padded}})
     refused = lab.command("pull", "a/new", env=hub.env)
     assert "a/new was not downloaded. llama-server can't load it" in refused.stderr
@@ -99,17 +109,18 @@ def test_pull_asks_llama_server_before_it_downloads(lab):
 def test_pull_asks_mlx_lm_before_it_downloads_and_remembers_a_forced_one(lab):
     folder = mlx_copy(lab.folder / "m")
     change_config(folder, model_type="novel")
+    (folder / "added_tokens.json").write_text("{,}")
     hub = Hub(lab.stack, {"a/m": repo_of(folder)})
     refused = lab.command("pull", "a/m", env=hub.env)
     assert "a/m was not downloaded. mlx-lm can't load it: Model type novel not supported." in refused.stderr
     assert "model.safetensors" not in hub.sent_bytes
 
     assert "can't be served now" in lab.command("pull", "--force", "a/m", env=hub.env).stdout
-    assert "m: mlx-lm can't load it" in lab.command("models").stdout
+    assert re.search("m: mlx-lm can't load it.*added_tokens.json is not valid JSON", lab.command("models").stdout)
 
 
 def test_a_configured_repo_that_the_engine_refuses_is_not_downloaded(lab):
-    real.need("llama-server")
+    need_dry_run()
     hub = Hub(lab.stack, {"a/m": {"m.gguf": weights(lab, 2**15, architecture="novel")}})
     hostler = lab.hostler(models={"m": "a/m"}, env=hub.env)
     assert "unknown model architecture" in hostler.chat("m").text

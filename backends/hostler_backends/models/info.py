@@ -102,7 +102,7 @@ class ModelInfo:
     deepstack_layers: int = 0  # how many of a GGUF model's layers take a further input from its projector
     has_encoder_inside: bool = False  # a GGUF file holds an image or audio encoder too, as Ollama's may
     lacks_pooling: bool = False  # it is a GGUF decoder whose header doesn't say how to pool its tokens' embeddings
-    notices: tuple[str, ...] = ()  # what is wrong with its optional files, in whole sentences; it runs without them
+    notices: tuple[str, ...] = ()  # what is wrong with its optional files, in whole sentences
 
     @property
     def thinks(self) -> bool:

@@ -28,6 +28,7 @@ from .source import folder_name
 
 _FLOAT_NAMES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}  # by safetensors dtype
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length")
 _MAX_TEMPLATE_CHARACTERS = 2**20
 
@@ -99,7 +100,7 @@ def _describe(folder: Path, config: Config, task: Task, tensors: Mapping[str, Te
         sampling=sampling_values(recommended),
         template=_chat_template(folder),
         vision="vision_config" in config,
-        notices=notices,
+        notices=notices + _tokenizer_notices(folder),
     )
 
 
@@ -160,5 +161,25 @@ def _chat_template(folder: Path) -> str:
     try:
         return as_text(read_json(folder / "tokenizer_config.json").get("chat_template"))
     except ModelError:
-        # A broken tokenizer is left for the engine to report, because it can say more exactly what is wrong.
         return ""
+
+
+def _tokenizer_notices(folder: Path) -> tuple[str, ...]:
+    """Names the tokenizer's small files that are damaged.
+
+    Only the engine knows whether it needs them. If it does, its error doesn't say which file it was reading.
+    """
+    notices = []
+    for name in _TOKENIZER_SETTINGS:
+        try:
+            read_json(folder / name)
+        except ModelError as error:
+            notices.append(str(error))
+    template = folder / "chat_template.jinja"
+    try:
+        if template.is_file():
+            with template.open(encoding="utf-8") as file:
+                file.read(_MAX_TEMPLATE_CHARACTERS)
+    except UnicodeDecodeError:
+        notices.append(f"{template} is not UTF-8 text. Download it again.")
+    return tuple(notices)

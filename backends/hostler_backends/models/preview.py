@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = 60
 def fetch_whole(repo: Repo, name: str, size: int, folder: Path) -> Path:
     """Puts a copy of one of a repo's files in a folder."""
     path = _place(name, folder)
-    path.write_bytes(_fetch_start(repo, name, size) if size else b"")
+    path.write_bytes(_fetch_start(repo, name, size))
     return path
 
 
@@ -46,6 +46,8 @@ def _place(name: str, folder: Path) -> Path:
 
 def _fetch_start(repo: Repo, name: str, length: int) -> bytes:
     """The first bytes of a file. A mirror may ignore the range and send it all, so the reading stops by itself."""
+    if not length:
+        return b""  # A range can't be empty.
     headers = {**build_hf_headers(), "Range": f"bytes=0-{length - 1}", "Accept-Encoding": "identity"}
     data = bytearray()
     with http_stream_backoff("GET", hf_hub_url(repo.id, name), headers=headers, timeout=_TIMEOUT_SECONDS) as response:

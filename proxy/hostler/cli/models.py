@@ -46,8 +46,9 @@ def _show(catalog: Catalog, budget: Budget) -> None:
     for variant in catalog.variants:
         if isinstance(variant, Unservable) and not variant.settings.server:
             out.print(text(f"{variant.model}: {variant.problem}"))
-        for notice in variant.notices:
-            out.print(text(f"Warning: {variant.model}: {notice}"))
+        else:
+            for notice in variant.notices:
+                out.print(text(f"Warning: {variant.model}: {notice}"))
     if any(map(unmeasured_engine, catalog.variants)):
         out.print(_GUESS_NOTE)
     if catalog.skipped:
