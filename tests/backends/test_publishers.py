@@ -127,6 +127,13 @@ def test_builds_that_no_selector_tells_apart_keep_their_own_names(home):
     assert names() == [("glm-4.7-flash",), ("zai-org_glm-4.7-flash",)]
 
 
+def test_a_build_for_another_engine_leaves_the_plain_name_to_mlxs_own(home):
+    os.utime(files.mlx(snapshot(home, "openai/gpt-oss-20b"), quantization_config={"quant_method": "mxfp4"}), (1, 1))
+    own = files.mlx(snapshot(home, "mlx-community/gpt-oss-20b-MXFP4-Q8"), quantization={"mode": "mxfp4"})
+    assert names() == [("gpt-oss-20b",), ("openai/gpt-oss-20b",)]
+    assert discover([])[0]["gpt-oss-20b"].builds[0].path == own
+
+
 def catalog(home, config):
     (home / "config.yaml").write_text(config)
     settings = load_settings(home / "config.yaml")

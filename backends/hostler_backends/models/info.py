@@ -99,6 +99,7 @@ class ModelInfo:
     vision: bool = False
     projector: Path | None = None
     projector_bytes: int = 0
+    is_foreign: bool = False  # it is safetensors that were quantised for another engine, such as AWQ
     deepstack_layers: int = 0  # how many of a GGUF model's layers take a further input from its projector
     has_encoder_inside: bool = False  # a GGUF file holds an image or audio encoder too, as Ollama's may
     lacks_pooling: bool = False  # it is a GGUF decoder whose header doesn't say how to pool its tokens' embeddings

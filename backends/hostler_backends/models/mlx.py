@@ -20,7 +20,7 @@ from .info import (
     unusable_sampling_names,
 )
 from .json_file import read_json, read_optional_json
-from .mlx_quantization import quantization_of
+from .mlx_quantization import is_foreign, quantization_of
 from .mlx_shape import Config, first_number, layer_count, shape_of
 from .names import task_in
 from .safetensors import Tensor, read_tensors
@@ -100,6 +100,7 @@ def _describe(folder: Path, config: Config, task: Task, tensors: Mapping[str, Te
         sampling=sampling_values(recommended),
         template=_chat_template(folder),
         vision="vision_config" in config,
+        is_foreign=is_foreign(folder, config),
         notices=notices + _tokenizer_notices(folder),
     )
 

@@ -31,14 +31,19 @@ _UNPACKING_TENSOR = re.compile(r"(?:[._]scales?(?:_\w+)?|qzeros|zero_point|g_idx
 
 def quantization_of(folder: Path, config: Config, tensors: Mapping[str, Tensor]) -> tuple[str, dict[str, Share]]:
     """The quantisation's name, which is "" if there is none, and the parameters and bytes of each tensor type."""
+    if is_foreign(folder, config):
+        scheme = _foreign_scheme(folder, config)
+        method = _method_name(scheme)
+        bits = as_count(scheme.get("bits"), _BITS_BY_METHOD.get(method, _DEFAULT_BITS))
+        return method, _foreign_shares(tensors, method, bits)
     scheme = as_section(config.get("quantization"))
-    if not scheme:
-        foreign_scheme = _foreign_scheme(folder, config)
-        if method := _method_name(foreign_scheme):
-            bits = as_count(foreign_scheme.get("bits"), _BITS_BY_METHOD.get(method, _DEFAULT_BITS))
-            return method, _foreign_shares(tensors, method, bits)
     name = _scheme_name(scheme) if scheme else ""
     return name, _mlx_shares(tensors, scheme)
+
+
+def is_foreign(folder: Path, config: Config) -> bool:
+    """Whether a model was quantised for another engine than MLX."""
+    return not as_section(config.get("quantization")) and bool(_method_name(_foreign_scheme(folder, config)))
 
 
 def _mlx_shares(tensors: Mapping[str, Tensor], quantization: Config) -> dict[str, Share]:
