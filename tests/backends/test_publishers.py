@@ -134,6 +134,17 @@ def test_a_build_for_another_engine_leaves_the_plain_name_to_mlxs_own(home):
     assert discover([])[0]["gpt-oss-20b"].builds[0].path == own
 
 
+@pytest.mark.parametrize(("finetune", "winner"), [(None, "new"), ("Law", "old")])
+def test_a_refused_build_leaves_the_plain_name_to_one_that_runs_but_not_to_a_fine_tune(home, finetune, winner):
+    paths = {"old": gguf_repo(home, "old/Qwen3-8B-GGUF"), "new": gguf_repo(home, "new/Qwen3-8B-GGUF", finetune)}
+    os.utime(paths["old"], (1, 1))
+    assert discover([])[0]["qwen3-8b"].builds[0].path == paths["old"]
+
+    groups, _ = discover([], refusal_of=lambda info: "wrong shape" if info.path == paths["old"] else None)
+    assert [info.path for info in groups["qwen3-8b"].builds] == [paths[winner]]
+    assert len(groups) == 2
+
+
 def catalog(home, config):
     (home / "config.yaml").write_text(config)
     settings = load_settings(home / "config.yaml")

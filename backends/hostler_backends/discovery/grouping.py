@@ -61,18 +61,26 @@ def group_by_model(builds: Iterable[Build]) -> dict[str, Group]:
     return groups
 
 
-def _naming_order(build: Build) -> tuple[bool, bool, bool, float, str]:
+def _naming_order(build: Build) -> tuple[bool, bool, bool, bool, float, str]:
     """A sort key that decides who gets a name that several models want.
 
     Safetensors that were quantised for another engine come last, because MLX's own build is the one that is meant. A
-    base model comes before a fine-tune that is named like it. Among equals the oldest comes first, so that a new
-    download doesn't take the name of a model that is in use.
+    base model comes before a fine-tune that is named like it, even if it can't run. After that, a build that its engine
+    has refused gives way. Among equals the oldest comes first, so that a new download doesn't take the name of a model
+    that is in use.
     """
     modified = 0.0
     with suppress(OSError):
         modified = build.info.path.stat().st_mtime
     name_hides_finetune = not name_includes(build.name, build.info.finetune)
-    return build.info.is_foreign, bool(build.unnamed_finetune), name_hides_finetune, modified, str(build.info.path)
+    return (
+        build.info.is_foreign,
+        bool(build.unnamed_finetune),
+        name_hides_finetune,
+        build.is_refused,
+        modified,
+        str(build.info.path),
+    )
 
 
 def _candidate_names(build: Build) -> Iterator[str]:

@@ -43,6 +43,7 @@ class Build:
     alias: str | None = None  # its name in Ollama
     manifest: Path | None = None  # where Ollama's store lists it
     problem: str | None = None  # why no engine runs it, in words that follow its path
+    is_refused: bool = False  # its engine won't load it, and it is kept so that a request for it is told why
 
 
 @dataclass(frozen=True)
@@ -163,9 +164,11 @@ class Walk:
     def _add(self, path: Path, name: str, owner: str) -> None:
         """Reads a build's headers, and lists it as found or as skipped."""
         try:
-            self.found.append(Build(describe(path), name or "model", owner))
+            info = describe(path)
         except ModelError as error:
             self._skip_for_error(path, error)
+            return
+        self.found.append(Build(info, name or "model", owner, is_refused=self._refusal_of(info) is not None))
 
     def _skip_for_error(self, path: Path, error: ModelError) -> None:
         # The message usually begins with the path, which a `Skipped` holds apart.
