@@ -125,3 +125,15 @@ def test_a_configured_repo_that_the_engine_refuses_is_not_downloaded(lab):
     hostler = lab.hostler(models={"m": "a/m"}, env=hub.env)
     assert "unknown model architecture" in hostler.chat("m").text
     assert list(lab.home.rglob("models--*")) == []
+
+
+def test_models_offers_images_only_where_the_engine_takes_them(lab):
+    real.need("llama-server")
+    real.need("mlx-lm")
+    files.mlx(lab.home / "models/gemma-3-4b", model_type="gemma3", vision_config={})
+    files.gguf(lab.home / "models/gguf/gemma-3-4b.gguf")
+    files.gguf(lab.home / "models/gguf/mmproj-F16.gguf", "clip")
+    (lab.folder / "c.yaml").write_text("discover: [~/models]")
+    rows = lab.command("models", "--config", "c.yaml").stdout.splitlines()
+    assert ["chat, images" in row for row in rows if ":llama-server" in row] == [True]
+    assert ["images" in row for row in rows if ":mlx-lm" in row] == [False]

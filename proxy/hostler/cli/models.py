@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 
 from hostler_backends.models.memory import size_words
+from hostler_backends.protocol.abilities import Ability
 
 from ..budget import Budget
 from ..catalog import Catalog
@@ -59,14 +60,16 @@ def _show(catalog: Catalog, budget: Budget) -> None:
 
 def _row(variant: AnyVariant) -> tuple[object, ...]:
     """Makes a variant's row. What is unknown is None, which the table shows as a dash."""
+    planned = as_planned(variant)
     kind = None
     weights = None
     if variant.info:
-        kind = f"{variant.info.task}, images" if variant.info.vision else f"{variant.info.task}"
+        # A model may have an image encoder that its engine doesn't use.
+        takes_images = planned is not None and Ability.IMAGES in planned.adapter.abilities
+        kind = f"{variant.info.task}, images" if takes_images else f"{variant.info.task}"
         weights = size_words(variant.info.weights_bytes)
     memory = None
     fits = None
-    planned = as_planned(variant)
     memory_bytes = planned.footprint.of(1) if planned else 0
     if memory_bytes:
         guess_mark = "~" if unmeasured_engine(variant) else ""
