@@ -130,3 +130,17 @@ def test_a_damaged_file_of_the_tokenizer_is_named(tmp_path, name):
     (folder / name).write_bytes(b"\xff")
     (notice,) = describe(folder).notices
     assert notice.startswith(f"{folder / name} is not ")
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("plain", "plain"),
+        ([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}], "plain"),
+        ([None, {"name": "rag", "template": "documents"}], ""),
+    ],
+)
+def test_of_several_named_templates_the_default_one_is_read(tmp_path, template, expected):
+    folder = files.mlx(tmp_path / "m")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    assert describe(folder).template == expected

@@ -160,9 +160,14 @@ def _chat_template(folder: Path) -> str:
         with path.open(encoding="utf-8", errors="replace") as file:
             return as_text(file.read(_MAX_TEMPLATE_CHARACTERS))
     try:
-        return as_text(read_json(folder / "tokenizer_config.json").get("chat_template"))
+        template = read_json(folder / "tokenizer_config.json").get("chat_template")
     except ModelError:
         return ""
+    if isinstance(template, list):
+        # Some models have several templates, each with a name. A GGUF file of such a model holds the default one.
+        defaults = [entry for entry in map(as_section, template) if entry.get("name") == "default"]
+        template = defaults[0].get("template") if defaults else None
+    return as_text(template)
 
 
 def _tokenizer_notices(folder: Path) -> tuple[str, ...]:
