@@ -44,6 +44,15 @@ def test_a_draft_is_skipped_only_beside_its_model(home):
     assert sorted(each.path.name for each in skipped) == ["Big-imatrix.gguf", "mtp-Big-F16.gguf", "mtp-Big-Q8_0.gguf"]
 
 
+def test_an_encoder_that_states_no_pooling_is_skipped_with_the_fix(home):
+    files.gguf(home / "m/bare.gguf", "bert", attention__causal=False)
+    files.gguf(home / "m/embedder.gguf", "bert", attention__causal=False, pooling_type=1)
+    files.gguf(home / "m/reranker.gguf", "bert", {"cls.output.weight": ("F32", 64)}, attention__causal=False)
+    groups, (skipped,) = discover([home / "m"])
+    assert (list(groups), skipped.names) == (["embedder", "reranker"], ("bare",))
+    assert "`args: [--pooling, mean]`" in skipped.reason
+
+
 def test_every_store_is_searched_and_the_builds_of_a_model_share_its_name(home):
     files.mlx(snapshot(home, "mlx-community/Qwen3-8B-4bit"), **FOUR_BIT)
     blob = files.gguf(snapshot(home, "a/Hub-1B-GGUF").parents[1] / "blobs/123")

@@ -36,7 +36,11 @@ def test_the_table_of_tensor_types_agrees_with_the_gguf_package():
 
 @pytest.mark.parametrize(
     ("kind", "name", "bits", "words"),
-    [("Q2_0", "Q2_0", 2.25, "blocks of 64"), ("unknown", "TYPE99", 3, "doesn't know")],
+    [
+        ("Q2_0", "Q2_0", 2.25, "blocks of 64"),
+        ("F8_E4M3", "F8_E4M3", 8, "8-bit floats"),
+        ("unknown", "TYPE99", 3, "doesn't know"),
+    ],
 )
 def test_a_new_tensor_type_is_sized_and_not_refused(tmp_path, kind, name, bits, words):
     info = describe(files.gguf(tmp_path / "m", tensors={"a": (kind, 64, 64), "b": (kind, 64, 8)}))
@@ -105,6 +109,16 @@ def test_what_a_model_is_for(tmp_path):
     )
     assert describe(files.mlx(tmp_path / "f", vision_config={}, text_config={"max_position_embeddings": 9})).vision
     assert describe(tmp_path / "f").context_length == 9
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [("eagle3", {"target_layers": [2, 16, 29]}), ("gemma4-assistant", {"nextn_predict_layers": 2})],
+)
+def test_a_draft_is_known_by_its_header(tmp_path, architecture, keys):
+    with pytest.raises(ModelError, match="is a draft for speculative decoding"):
+        describe(files.gguf(tmp_path / "a", architecture, **keys))
+    assert describe(files.gguf(tmp_path / "b", "qwen35", nextn_predict_layers=1)).task == "chat"
 
 
 def test_a_task_overrides_the_header(tmp_path):

@@ -137,3 +137,9 @@ def test_a_large_gguf_is_refused_by_its_header(lab, honours_ranges_end):
     hub.stall_at = 5 * 2**20  # A client that waits for the whole file gets no further.
     result = lab.command("pull", "a/m", env=hub.env)
     assert "a/m was not downloaded. m-Q8_0.gguf is not a model: its type is 'adapter'." in result.stderr
+
+
+def test_an_encoder_that_states_no_pooling_is_not_advised(lab):
+    hub = Hub(lab.stack, {"a/m": {"m-Q8_0.gguf": weights(lab, 2**15, architecture="bert", attention__causal=False)}})
+    assert "a/m was not downloaded. It is an encoder whose" in lab.command("pull", "a/m", env=hub.env).stderr
+    assert "It can't be served now. It is an encoder" in lab.command("pull", "--force", "a/m", env=hub.env).stdout

@@ -156,7 +156,7 @@ class Walk:
             # Ollama's names often leave the fine-tune out. Its qwen2.5:7b is the instruct model, while everywhere
             # else qwen2.5-7b is the base model, and the two must not be taken for one.
             unnamed_finetune = "" if name_includes(manifest.name, info.finetune) else short_name(info.finetune)
-            problem = why_only_ollama_loads(info, self._refusal_of(info))
+            problem = why_only_ollama_loads(info, self._refusal_of(info)) or info.needs_args
             self.found.append(
                 Build(info, manifest.name, manifest.owner, unnamed_finetune, manifest.alias, file, problem)
             )
@@ -168,7 +168,8 @@ class Walk:
         except ModelError as error:
             self._skip_for_error(path, error)
             return
-        self.found.append(Build(info, name or "model", owner, is_refused=self._refusal_of(info) is not None))
+        is_refused = self._refusal_of(info) is not None
+        self.found.append(Build(info, name or "model", owner, problem=info.needs_args, is_refused=is_refused))
 
     def _skip_for_error(self, path: Path, error: ModelError) -> None:
         # The message usually begins with the path, which a `Skipped` holds apart.

@@ -20,6 +20,12 @@ _FILE_TYPES = {
 _RANK_POOLING = 4  # the `pooling_type` of a reranker
 _ENCODER_TENSORS = ("v.", "a.", "mm.")  # how their names begin: vision, audio, and the projection after either
 
+# Diffusion models and speech decoders look like this too, because their attention is not causal either.
+_NO_POOLING = (
+    "is an encoder whose header doesn't say how to pool its tokens. If it is an embedding model, name it in the config "
+    "with `args: [--pooling, mean]`, or `cls` if its makers say so."
+)
+
 # Where a header keeps the sampling values that the model's makers recommend.
 _SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
@@ -44,11 +50,15 @@ def describe_gguf(path: Path, task: Task | None = None) -> ModelInfo:
 
     shares = _shares(tensors)
     recommended = {name: header.metadata.get(key) for name, key in _SAMPLING_KEYS.items()}
+    task = task or _task(hyperparameters, tensors)
+    states_pooling = bool(hyperparameters.number("pooling_type"))
+    # A decoder can only be pooled at its last token, but an encoder's pooling can't be guessed.
+    needs_pooling = task is Task.EMBED and hyperparameters.is_encoder and not states_pooling
     return ModelInfo(
         path=files[0],
         format=Format.GGUF,
         architecture=hyperparameters.architecture,
-        task=task or _task(hyperparameters, tensors),
+        task=task,
         quantization=_quantization(files[0], header, shares),
         context_length=hyperparameters.number("context_length") or None,
         shape=shape_of(header, tensors),
@@ -59,7 +69,8 @@ def describe_gguf(path: Path, task: Task | None = None) -> ModelInfo:
         template=as_text(header.metadata.get("tokenizer.chat_template")),
         deepstack_layers=hyperparameters.number("n_deepstack_layers"),
         has_encoder_inside=any(tensor.name.startswith(_ENCODER_TENSORS) for tensor in tensors),
-        lacks_pooling=not (hyperparameters.number("pooling_type") or hyperparameters.is_encoder),
+        lacks_pooling=not (states_pooling or hyperparameters.is_encoder),
+        needs_args=_NO_POOLING if needs_pooling else None,
     )
 
 
@@ -93,7 +104,15 @@ def _why_unusable(header: Header, hyperparameters: Hyperparameters, tensors: lis
     has_tokenizer = "tokenizer.ggml.model" in header.metadata
     if not (has_layers and has_tokenizer):
         return f"is not a language model: its architecture is {architecture or 'not given'}."
+    if _is_draft(hyperparameters):
+        return "is a draft for speculative decoding, and can't run alone. Name the model that it drafts for."
     return None
+
+
+def _is_draft(hyperparameters: Hyperparameters) -> bool:
+    """Whether its input is another model's hidden states, or all its layers are for multi-token prediction."""
+    only_predicts = hyperparameters.number("nextn_predict_layers") >= hyperparameters.number("block_count")
+    return only_predicts or hyperparameters.get("target_layers") is not None
 
 
 def _shares(tensors: list[Tensor]) -> dict[str, Share]:

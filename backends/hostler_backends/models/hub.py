@@ -111,8 +111,12 @@ def _check_preview(repo: Repo, model_format: Format, files: list[_File], check: 
         folder = Path(scratch, repo.id.partition("/")[2])
         folder.mkdir()
         try:
-            if info := _preview(repo, model_format, files, folder):
-                check(info)
+            info = _preview(repo, model_format, files, folder)
+            if info is None:
+                return
+            if info.needs_args:
+                raise ModelError(f"It {info.needs_args}")
+            check(info)
         except ModelError as error:
             # The readers' advice is for files that have been downloaded.
             reason = str(error).replace(f"{folder}/", "").replace(str(folder), "It").removesuffix(" Download it again.")

@@ -103,6 +103,7 @@ class ModelInfo:
     deepstack_layers: int = 0  # how many of a GGUF model's layers take a further input from its projector
     has_encoder_inside: bool = False  # a GGUF file holds an image or audio encoder too, as Ollama's may
     lacks_pooling: bool = False  # it is a GGUF decoder whose header doesn't say how to pool its tokens' embeddings
+    needs_args: str | None = None  # why it runs only with `args` of the user's, in words that follow its path
     notices: tuple[str, ...] = ()  # what is wrong with its optional files, in whole sentences
 
     @property

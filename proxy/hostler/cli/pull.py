@@ -47,6 +47,8 @@ def _ask_engine(info: ModelInfo, tuning: VariantSettings) -> None:
 
 def _advice(repo: Repo, info: ModelInfo, tuning: VariantSettings, settings: Settings) -> str:
     """Says how to ask for the model, or why it can't be served."""
+    if info.needs_args and not tuning.args:
+        return f"It can't be served now. It {info.needs_args}"
     budget = Budget.of(settings.memory)
     variant = _variant_at(info.path, settings, budget)
     if isinstance(variant, Unservable):
