@@ -69,7 +69,8 @@ def test_options_format_think_images_and_results_are_translated(sdk, worker):
     body = sent(worker)
     user, assistant, *results = body.pop("messages")
     assert user["content"][0]["image_url"]["url"] == "data:image/jpeg;base64,/9j/"
-    assert [each["tool_call_id"] for each in results] == [call["id"] for call in reversed(assistant["tool_calls"])]
+    assert [each["tool_call_id"] for each in results] == [call["id"] for call in assistant["tool_calls"]]
+    assert [each["content"] for each in results] == ["sun", "noon"]
     assert body.pop("response_format")["json_schema"]["schema"] == WEATHER
     expected = {"max_tokens": 2, "temperature": 0.5, "stop": ["x"], "seed": 1, "reasoning_effort": "none"}
     assert body == {"model": "m", "stream": True, "stream_options": {"include_usage": True}, **expected}

@@ -172,3 +172,15 @@ def test_an_attached_llama_server_that_echoes_is_not_heard_twice(lab):
     server = lab.scripted(words=WORDS, owned_by="llamacpp", raw=sse({"content": " w0 w1 w2"}, finish="stop")).run()
     hostler = lab.hostler(defaults={"continues": True}, servers={"box": server.url})
     assert text_of(stream(hostler, script=breaks(raw=sse({"content": " w0"}, {"content": " w1"})))) == " w0 w1 w2"
+
+
+def test_a_reply_that_the_client_began_in_two_messages_is_not_heard_again(lab):
+    server = lab.scripted(owned_by="llamacpp", raw=sse({"content": "a\n\nb w0 w1 w2"}, finish="stop")).run()
+    hostler = lab.hostler(defaults={"continues": True}, servers={"box": server.url})
+    messages = [*HELLO, {"role": "assistant", "content": "a"}, {"role": "assistant", "content": "b"}]
+    script = breaks(raw=sse({"content": " w0"}, {"content": " w1"}))
+    assert text_of(stream(hostler, messages=messages, script=script)) == " w0 w1 w2"
+    assert [each["body"]["messages"][1:] for each in server.seen("request")] == [
+        [{"role": "assistant", "content": "a\n\nb"}],
+        [{"role": "assistant", "content": "a\n\nb w0 w1"}],
+    ]

@@ -9,6 +9,7 @@ Its script is FOLDER/script.json, read at every request, overlaid with the reque
     stubborn, child            ignore SIGTERM; start a child that "stays" in the group, "leaves" it, or is a "daemon"
     health                     "hang", or the status of GET /health
     only                       the one route that it has
+    template                   it has `/apply-template`: "lax", "alternating", or the status that the route answers
     status, body               answer with these
     words                      the tokens; `gap` is the seconds between them
     gate, gate_after           after that many tokens, wait until the file FOLDER/<gate> exists
@@ -33,10 +34,12 @@ import subprocess
 import sys
 import time
 from http.server import BaseHTTPRequestHandler
+from itertools import pairwise
 from pathlib import Path
 
 FOLDER = Path(sys.argv[1])
 WORDS = ["one", " two", " three"]
+ROLES_MUST_ALTERNATE = {"error": {"message": "Jinja Exception: roles must alternate"}}
 
 
 def script():
@@ -46,6 +49,11 @@ def script():
 def note(event, **details):
     with (FOLDER / "events.jsonl").open("a") as file:
         file.write(json.dumps({"event": event, "pid": os.getpid(), **details}) + "\n")
+
+
+def breaks_template(body):
+    roles = [message["role"] for message in body.get("messages", ())]
+    return ("user", "user") in pairwise(roles) and script().get("template") == "alternating"
 
 
 def first_time(name):
@@ -92,6 +100,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/apply-template":
+            self.render(body)
+            return
         own = body.get("script", {})
         plan = script() | (own if "once" not in own or first_time(own["once"]) else {})
         probe = self.headers["X-Request-Id"] == "hostler-probe"
@@ -102,6 +113,8 @@ class Handler(BaseHTTPRequestHandler):
             return
         if "status" in plan:
             self.answer(plan["status"], plan.get("body", {"error": {"message": "scripted failure"}}))
+        elif breaks_template(body):
+            self.answer(500, ROLES_MUST_ALTERNATE)
         elif route == "/embeddings":
             data = [{"object": "embedding", "index": 0, "embedding": [0.5, 0.25]}]
             self.answer(200, {"object": "list", "model": "inner", "data": data, "usage": {"prompt_tokens": 2}})
@@ -111,6 +124,16 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, plan["whole"])
         else:
             self.stream(plan, body, chat=route == "/chat/completions")
+
+    def render(self, body):
+        note("render")
+        template = script().get("template", 404)
+        if isinstance(template, int):
+            self.answer(template, {})
+        elif breaks_template(body):
+            self.answer(500, ROLES_MUST_ALTERNATE)
+        else:
+            self.answer(200, {"prompt": json.dumps(body["messages"])})
 
     def stream(self, plan, body, chat):
         self.send_response(200)

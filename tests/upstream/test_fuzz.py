@@ -66,7 +66,8 @@ def outcome(pieces, stream=False):
         body = json.dumps({"model": "m", "messages": HELLO, "stream": stream}).encode()
         request, new_writer = ROUTES["/v1/chat/completions"].read(body)
         writer, written = new_writer(), b""
-        with Exchange(Upstream("w", client, LlamaServerAdapter(model="m")), request, "id") as exchange:
+        upstream = Upstream("w", client, LlamaServerAdapter(model="m"), template_is_probed=True)
+        with Exchange(upstream, request, "id") as exchange:
             while chunks := await exchange.read():
                 written += writer.feed(chunks)
         return written + writer.finish(None)

@@ -11,9 +11,10 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from ..protocol.abilities import Ability
-from ..protocol.history import TemplateRules, normalize_history
+from ..protocol.history import normalize_history
 from ..protocol.reader import ReplyReader
 from ..protocol.request import GENERATING, Json, Kind, Request
+from ..protocol.template_rules import Shape, TemplateRules
 
 
 class UnsupportedRequest(Exception):
@@ -48,9 +49,11 @@ class Adapter:
     name: ClassVar[str] = "server"
     reader: ClassVar[type[ReplyReader]] = ReplyReader
     counts_each_token: ClassVar[bool] = False  # Its chunks carry running token counts.
+    renders_prompts: ClassVar[bool] = False  # It has `/apply-template`, so its chat template can be probed.
 
     model: str  # The name that the worker knows the model by.
     continues: bool = False  # The `continues` setting: it goes on with a trailing assistant message.
+    refused_shapes: frozenset[Shape] = frozenset()  # What probes found, in the adapter of a running worker.
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:

@@ -22,8 +22,8 @@ from ..models.info import Format, ModelError, ModelInfo, Shape, Task
 from ..models.measurement import NO_ANSWER, Measurement, remember, remembered
 from ..models.memory import Footprint, kv_cache_bytes
 from ..protocol.abilities import CONTINUING, Ability
-from ..protocol.history import TemplateRules
 from ..protocol.request import GENERATING, Json, Request
+from ..protocol.template_rules import TemplateRules
 from .adapter import EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Program
 from .installation import packages_stamp, stamp
 from .simplify import simplify
@@ -56,6 +56,7 @@ class Engine(Program):
     # A template is passed in this environment variable, and not as a flag, so that `args` can override it.
     template_variable: ClassVar[str] = "HOSTLER_CHAT_TEMPLATE"
     counts_each_token = True
+    renders_prompts = True
 
     info: ModelInfo
     context: int
@@ -206,8 +207,7 @@ class Engine(Program):
 
     @cached_property
     def template_rules(self) -> TemplateRules:
-        template = "" if self._args_bring_template else self.info.template
-        return TemplateRules.of(template, self.sees_images)
+        return TemplateRules(self.sees_images, self.refused_shapes)
 
     def _prepare(self, request: Request) -> Request:
         if _NULL in request.other.values():

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocol.history import TemplateRules
 from ..protocol.reader import LlamaServerReader
 from ..protocol.request import GENERATING, Json, Kind, Request
+from ..protocol.template_rules import TemplateRules
 from ..schemas import wanted_schema
 from .adapter import Adapter, Cause
 from .llama_server_schemas import reply_schema, tool_definitions
@@ -37,6 +37,7 @@ class LlamaServerAdapter(Adapter):
 
     reader = LlamaServerReader
     counts_each_token = True
+    renders_prompts = True
 
     def cause(self, error: Mapping[str, Any]) -> Cause | None:
         cause = super().cause(error)
@@ -46,7 +47,7 @@ class LlamaServerAdapter(Adapter):
         return next((cause for words, cause in _CAUSES.items() if words in message), None)
 
     def _prepare(self, request: Request) -> Request:
-        return simplify(request, TemplateRules())
+        return simplify(request, TemplateRules(refused=self.refused_shapes))
 
     def _to_body(self, request: Request) -> Json:
         body = super()._to_body(request)

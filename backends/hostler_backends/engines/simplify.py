@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from ..protocol.history import TemplateRules, normalize_history
+from ..protocol.history import normalize_history
 from ..protocol.request import Kind, Request
+from ..protocol.template_rules import TemplateRules
 
 
 def simplify(request: Request, rules: TemplateRules) -> Request:

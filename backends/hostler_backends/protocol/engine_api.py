@@ -4,9 +4,21 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from .request import Json
+from .template_probes import refused_shapes
+from .template_rules import Shape
 
 Ask = Callable[[str, Json | None], Awaitable[Json]]
 """Posts a body to one of a worker's paths, or gets the path if there is no body, and returns the answer."""
+
+_NOT_NOW = (408, 429, 502, 503, 504)  # A busy or loading server, or a gateway before it, answers with these.
+
+
+class Refused(Exception):
+    """What `ask` raises when the worker answers, but not with what was asked for."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,23 @@ class EngineApi:
             return None
         tokens = (await self.ask("/tokenize", {"content": prompt, "add_special": True})).get("tokens")
         return len(tokens) if isinstance(tokens, list) else None
+
+    async def refused_shapes(self, model: str) -> frozenset[Shape]:
+        """Returns the shapes of history that the model's chat template is seen to refuse.
+
+        It raises Refused only if the engine can't answer now, which says nothing about the template.
+        """
+
+        async def render(body: Json) -> str | None:
+            try:
+                prompt = (await self.ask("/apply-template", {"model": model, **body})).get("prompt")
+            except Refused as refusal:
+                if refusal.status in _NOT_NOW:
+                    raise
+                return None
+            return prompt if isinstance(prompt, str) else None
+
+        return await refused_shapes(render)
 
     async def save_slot(self, slot: int, filename: str) -> bool:
         """Writes a slot's KV cache to a file beside the worker's socket. It returns False if the slot was empty."""

@@ -4,85 +4,79 @@ Templates are stricter than the APIs. Most take one system message, at the top, 
 insist that roles alternate. A client sends its history again on every turn, so a history that is refused once is
 refused for ever.
 
-Every repair is made in place. Moving text to the top would change the start of the prompt, and the worker would have
-to read the whole conversation again. No function here changes a message that it was given.
+Some repairs are made for every template, and the others only for one whose rules call for them. Every repair is made
+in place. Moving text to the top would change the start of the prompt, and the worker would have to read the whole
+conversation again. No function here changes a message that it was given.
 """
 
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
+from .history_calls import repair_calls
+from .messages import IMAGE_PARTS, content_of, joined, parts_of, text_part, with_reasoning_as_text
 from .request import Json
-
-IMAGE_PARTS = ("image_url", "input_image", "image")
+from .template_rules import Shape, TemplateRules
 
 _SYSTEM_ROLES = ("system", "developer")
 _IMAGE_MOVED = "[An image, shown below.]"
 _IMAGE_DROPPED = "[An image is left out here, because this model can't see images.]"
-
-
-@dataclass(frozen=True)
-class TemplateRules:
-    """What one variant's chat template accepts, where templates differ."""
-
-    sees_images: bool = True
-    roles_must_alternate: bool = False
-
-    @classmethod
-    def of(cls, template: str, sees_images: bool) -> "TemplateRules":
-        """Reads the rules from a template, which states them in the errors that it raises."""
-        return cls(sees_images, roles_must_alternate="must alternate" in template)
+_OPENING = "[The conversation begins.]"
+_ACKNOWLEDGEMENT = "Understood."
+_NOTHING = "[Empty.]"
 
 
 def normalize_history(messages: Sequence[Json], rules: TemplateRules) -> list[Json]:
     """Returns the messages as a template with these rules accepts them."""
+    refused = rules.refused
     history = [_tidy(message) for message in messages]
-    history = _fold_system_messages(history)
-    history = _move_images_out_of_tool_results(history, rules.sees_images)
-    if rules.roles_must_alternate:
-        history = _join_repeated_roles(history)
-    if len(history) > 1 and _is_empty_reply(history[-1]):
+    while len(history) > 1 and _is_empty_reply(history[-1]):
         # Some engines would render it as a finished turn, and the model would then write the next turn's header.
         history.pop()
+    if not _is_plain_dialogue(history):
+        history = _fold_system_messages(history)
+        history = _move_images_out_of_tool_results(history, rules.sees_images)
+        history = repair_calls(history, refused)
+        history = _separate_user_messages(history, refused)
+    if history and refused:
+        history = _repair_opening(history, refused)
+        history = _repair_contents(history, refused)
     return history
 
 
 def _tidy(message: Json) -> Json:
-    """Drops a message's nulls, gives its reasoning one name, and makes its calls' arguments JSON objects."""
-    if len(message) == 2 and message.get("content") is not None:
+    """Drops a message's nulls, its empty text parts and an empty list of calls, and gives its reasoning one name."""
+    content = message.get("content")
+    if len(message) == 2 and content and isinstance(content, str):
         return message
     tidy = {name: value for name, value in message.items() if value is not None}
-    tidy.setdefault("content", None)
+    if isinstance(content, list):
+        tidy["content"] = [part for part in content if part["type"] != "text" or part["text"]]
+    if not tidy.get("tool_calls"):
+        tidy.pop("tool_calls", None)
+    if not tidy.get("content"):
+        # OpenAI's API has a null beside calls. Anywhere else, engines want a string.
+        keeps_null = "tool_calls" in tidy and "content" not in tidy
+        tidy["content"] = None if keeps_null else ""
     if "reasoning" in tidy:
         tidy.setdefault("reasoning_content", tidy.pop("reasoning"))
-    if "tool_calls" in tidy:
-        tidy["tool_calls"] = [_with_object_arguments(call) for call in tidy["tool_calls"]]
     return tidy
 
 
-def _with_object_arguments(call: Json) -> Json:
-    """Wraps arguments that are not a JSON object in one, because engines refuse a history that holds any others."""
-    function = call.get("function")
-    if not isinstance(function, dict):
-        return call
-    arguments = function.get("arguments", "")
-    if isinstance(arguments, dict) or _is_json_object(arguments):
-        return call
-    is_blank = isinstance(arguments, str) and not arguments.strip()
-    wrapped = {} if is_blank or arguments is None else {"input": arguments}
-    return {**call, "function": {**function, "arguments": json.dumps(wrapped, ensure_ascii=False)}}
+def _is_empty_reply(message: Json) -> bool:
+    if message["role"] != "assistant":
+        return False
+    return not (message["content"] or message.get("reasoning_content") or message.get("tool_calls"))
 
 
-def _is_json_object(text: object) -> bool:
-    if not isinstance(text, str):
+def _is_plain_dialogue(messages: list[Json]) -> bool:
+    """Says whether the user and the assistant simply take turns, without calls, after any system message.
+
+    Most chats are like that, and checking costs less than the repairs that they don't need.
+    """
+    start = 1 if messages and messages[0]["role"] == "system" else 0
+    if not all(message["role"] == "user" for message in messages[start::2]):
         return False
-    try:
-        return isinstance(msgspec.json.decode(text), dict)
-    except (ValueError, RecursionError):
-        return False
+    return all(message["role"] == "assistant" and "tool_calls" not in message for message in messages[start + 1 :: 2])
 
 
 def _fold_system_messages(messages: list[Json]) -> list[Json]:
@@ -97,7 +91,7 @@ def _fold_system_messages(messages: list[Json]) -> list[Json]:
         role = message["role"]
         if role not in _SYSTEM_ROLES:
             if role in joins_next:
-                history[-1] = {**history[-1], **_joined(history[-1], message, fields_from=message)}
+                history[-1] = {**history[-1], **joined(history[-1], message, fields_from=message)}
             else:
                 history.append(message)
             joins_next = ()
@@ -107,7 +101,7 @@ def _fold_system_messages(messages: list[Json]) -> list[Json]:
             history.append({**message, "role": "user"})
             joins_next = ("user", "tool")
         else:
-            history[-1] = _joined(history[-1], message, fields_from=history[-1])
+            history[-1] = joined(history[-1], message, fields_from=history[-1])
             if history[-1]["role"] == "user" and not joins_next:
                 joins_next = ("user",)
     return history
@@ -129,7 +123,7 @@ def _move_images_out_of_tool_results(messages: list[Json], sees_images: bool) ->
                 images += found
         elif images:
             if message["role"] == "user":
-                message = {**message, "content": [*images, *_parts_of(message["content"])]}
+                message = {**message, "content": [*images, *parts_of(message["content"])]}
             else:
                 history.append({"role": "user", "content": images})
             images = []
@@ -141,33 +135,8 @@ def _move_images_out_of_tool_results(messages: list[Json], sees_images: bool) ->
 
 def _with_notices(message: Json, notice: str) -> Json:
     """Returns the message with a notice in the place of each image."""
-    parts = [_text_part(notice) if part["type"] in IMAGE_PARTS else part for part in message["content"]]
-    return {**message, "content": _content_of(parts)}
-
-
-def _join_repeated_roles(messages: list[Json]) -> list[Json]:
-    """Makes one message of two that the user, or the assistant, sent in a row."""
-    history = messages[:1]
-    for message in messages[1:]:
-        last = history[-1]
-        repeats_role = message["role"] == last["role"] and message["role"] in ("user", "assistant")
-        if repeats_role and not last.get("tool_calls"):
-            history[-1] = {**last, **_joined(last, message, fields_from=message)}
-        else:
-            history.append(message)
-    return history
-
-
-def _is_empty_reply(message: Json) -> bool:
-    if message["role"] != "assistant":
-        return False
-    return not (message["content"] or message.get("reasoning_content") or message.get("tool_calls"))
-
-
-def _joined(first: Json, second: Json, fields_from: Json) -> Json:
-    """Returns one message with the content of both, and the role and other fields of `fields_from`."""
-    parts = [*_parts_of(first["content"]), *_parts_of(second["content"])]
-    return {**fields_from, "content": _content_of(parts)}
+    parts = [text_part(notice) if part["type"] in IMAGE_PARTS else part for part in message["content"]]
+    return {**message, "content": content_of(parts)}
 
 
 def _images_in(content: Any) -> list[Json]:
@@ -176,18 +145,66 @@ def _images_in(content: Any) -> list[Json]:
     return [part for part in content if part["type"] in IMAGE_PARTS]
 
 
-def _parts_of(content: str | list[Json] | None) -> list[Json]:
-    if not content:
-        return []
-    return [_text_part(content)] if isinstance(content, str) else content
+def _separate_user_messages(messages: list[Json], refused: frozenset[Shape]) -> list[Json]:
+    """Repairs each user message that follows something other than a reply, if the template refuses that."""
+    joins_users = Shape.REPEATED_USER in refused
+    answers_results = Shape.USER_AFTER_RESULT in refused
+    if not (joins_users or answers_results):
+        return messages
+    history = messages[:1]
+    for message in messages[1:]:
+        roles = (history[-1]["role"], message["role"])
+        if joins_users and roles == ("user", "user"):
+            history[-1] = joined(history[-1], message, fields_from={**history[-1], **message})
+        elif answers_results and roles == ("tool", "user"):
+            history += [{"role": "assistant", "content": _ACKNOWLEDGEMENT}, message]
+        else:
+            history.append(message)
+    return history
 
 
-def _content_of(parts: list[Json]) -> str | list[Json]:
-    """Returns parts that are all text as one string, which every template takes."""
-    if all(part["type"] == "text" for part in parts):
-        return "\n\n".join(part["text"] for part in parts)
-    return parts
+def _repair_opening(messages: list[Json], refused: frozenset[Shape]) -> list[Json]:
+    """Has the user say the system message, or begin the conversation, if the template needs that."""
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    rest = messages[len(system) :]
+    user_begins = bool(rest) and rest[0]["role"] == "user"
+    if system and Shape.SYSTEM in refused:
+        if user_begins:
+            return [joined(system[0], rest[0], fields_from=rest[0]), *rest[1:]]
+        return [{**system[0], "role": "user"}, *rest]
+    if Shape.ASSISTANT_FIRST in refused and not user_begins:
+        return [*system, {"role": "user", "content": _OPENING}, *rest]
+    return messages
 
 
-def _text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
+def _repair_contents(messages: list[Json], refused: frozenset[Shape]) -> list[Json]:
+    """Repairs each message by itself. A last message of the assistant's is left for the model to go on with."""
+    finished = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+    history = finished
+    if Shape.TEXT_PARTS in refused:
+        history = [_with_one_text(message) for message in history]
+    if Shape.EMPTY in refused:
+        history = [_filled(message) for message in history]
+    if Shape.REASONING_AND_TEXT in refused:
+        history = [message if "tool_calls" in message else with_reasoning_as_text(message) for message in history]
+    if Shape.NO_REASONING in refused:
+        history = [_with_reasoning_field(message) for message in history]
+    return history + messages[len(finished) :]
+
+
+def _with_one_text(message: Json) -> Json:
+    if isinstance(message["content"], list):
+        return {**message, "content": content_of(message["content"])}
+    return message
+
+
+def _filled(message: Json) -> Json:
+    if message["content"] or "tool_calls" in message:
+        return message
+    return {**message, "content": _NOTHING}
+
+
+def _with_reasoning_field(message: Json) -> Json:
+    if message["role"] == "assistant":
+        return {"reasoning_content": "", **message}
+    return message

@@ -164,7 +164,12 @@ class ProcessSupervisor:
             await self._probe_or_check(upstream, probe, check_timeout)
 
     async def _equip(self, engine: Engine, upstream: Upstream, folder: Path) -> None:
-        """Sets up the worker's prompt cache. Only the engine knows if it batches this model, or what `args` did."""
+        """Probes the worker's chat template, and sets up its prompt cache.
+
+        Only the engine knows if it batches this model, or what `args` did.
+        """
+        with suppress(Broken):
+            await upstream.probe_template()
         concurrency = engine.concurrency
         with suppress(Broken):
             concurrency = await EngineApi(upstream.client.ask).concurrency() or concurrency

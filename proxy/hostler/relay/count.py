@@ -9,8 +9,9 @@ import msgspec
 from hostler_backends.engines.engine import Engine
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.engine_api import EngineApi
-from hostler_backends.protocol.history import TemplateRules, normalize_history
+from hostler_backends.protocol.history import normalize_history
 from hostler_backends.protocol.request import Request
+from hostler_backends.protocol.template_rules import TemplateRules
 
 from ..fleet import Worker
 from ..upstream.activity import estimate_tokens

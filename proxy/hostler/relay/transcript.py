@@ -127,11 +127,12 @@ def _remaining(limit: int | None, written: int) -> int | None:
 
 def _with_reply_begun(messages: Sequence[Json], texts: dict[str, str]) -> tuple[list[Json], dict[str, str]]:
     """Ends a chat with the start of its reply. It returns the messages, and the texts of that last one."""
-    last = messages[-1]
-    if last["role"] == "assistant" and not last.get("tool_calls"):
+    begun: list[Json] = []
+    while messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         # The client began the reply itself, and the worker went on from there.
+        begun.insert(0, messages[-1])
         messages = messages[:-1]
-        texts = {name: _text_of(last.get(name)) + text for name, text in texts.items()}
+    texts = {name: _begun_text(begun, name) + text for name, text in texts.items()}
     reply = {"role": "assistant", "content": texts["content"]}
     if texts["content"]:
         # The template writes its own line break after finished reasoning.
@@ -139,6 +140,12 @@ def _with_reply_begun(messages: Sequence[Json], texts: dict[str, str]) -> tuple[
     if texts["reasoning_content"]:
         reply["reasoning_content"] = texts["reasoning_content"]
     return [*messages, reply], texts
+
+
+def _begun_text(begun: list[Json], name: str) -> str:
+    """Returns one field of the messages that began a reply, joined as the history normaliser joins them."""
+    texts = [_text_of(message.get(name)) for message in begun]
+    return "\n\n".join(text for text in texts if text)
 
 
 def _text_of(content: Any) -> str:

@@ -69,7 +69,7 @@ class Client:
         with suppress(ValueError, RecursionError):
             if connection.status == 200:
                 return msgspec.json.decode(answer, type=dict[str, Any])
-        raise Declined(f"answered {connection.status} to {path}")
+        raise Declined(f"answered {connection.status} to {path}", connection.status)
 
     def release(self, connection: Connection) -> None:
         """Takes back a connection whose reply has been read, and keeps it for reuse if it can.

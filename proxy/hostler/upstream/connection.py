@@ -7,6 +7,8 @@ from typing import cast
 
 import httptools
 
+from hostler_backends.protocol.engine_api import Refused
+
 _HIGH_WATER = 256 * 1024  # With more unread bytes than this, reading pauses, which makes the worker wait.
 _MAX_HEADER_BYTES = 256 * 1024
 
@@ -15,7 +17,7 @@ class Broken(Exception):
     """The connection failed, or ended before the reply did. The text completes "the worker ..."."""
 
 
-class Declined(Broken):
+class Declined(Broken, Refused):
     """The worker answered, but with something other than what was asked for."""
 
 

@@ -1,21 +1,27 @@
 """One request to one worker, and its reply as chunks."""
 
+import asyncio
+import logging
 import time
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from hostler_backends.engines.adapter import Adapter, UnsupportedRequest
+from hostler_backends.engines.adapter import Adapter, Program, UnsupportedRequest
 from hostler_backends.protocol.chunks import UNREADABLE, Chunk, Members, as_one_chunk, read_members
-from hostler_backends.protocol.request import GENERATING, Json, Request
+from hostler_backends.protocol.engine_api import EngineApi
+from hostler_backends.protocol.request import GENERATING, Json, Kind, Request
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
-from ..errors import HostlerError, Retry, worker_failed
+from ..errors import Culprit, HostlerError, Retry, worker_failed
 from .activity import Activity, OpenRequest
 from .client import Client
-from .connection import Broken, Connection
+from .connection import Broken, Connection, Declined
 from .refusals import refusal
 from .sse import EventParser
+
+log = logging.getLogger("hostler")
 
 _MAX_ERROR_BYTES = 16 * 2**20  # Some servers quote the whole request.
 _MAX_REPLY_BYTES = 512 * 2**20
@@ -24,7 +30,7 @@ _BREAKS_TO_SPACES = bytes.maketrans(b"\n\r", b"  ")
 _NO_ERROR = (b"null", b'""', b"{}", b"false")  # Some servers send an `error` with one of these values in every event.
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Upstream:
     """How to reach a worker, and how to speak to it."""
 
@@ -32,6 +38,40 @@ class Upstream:
     client: Client
     adapter: Adapter
     activity: Activity = field(default_factory=Activity)
+    template_is_probed: bool = False
+    _probing: asyncio.Task[Broken | None] | None = None
+
+    @property
+    def template_may_change(self) -> bool:
+        """Whether it is an attached server whose template is probed. It can be restarted with another at any time."""
+        return self.adapter.renders_prompts and not isinstance(self.adapter, Program)
+
+    async def probe_template(self) -> None:
+        """Fits the adapter to the worker's chat template. It raises Broken.
+
+        Callers that overlap share one run of the probes, which goes on if one of them is cancelled.
+        """
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._run_probes())
+        failure = await asyncio.shield(self._probing)
+        if failure:
+            raise copy(failure)
+
+    async def _run_probes(self) -> Broken | None:
+        """Returns its failure instead of raising it, because nobody may be waiting for it any more."""
+        try:
+            refused = await EngineApi(self.client.ask).refused_shapes(self.adapter.model)
+        except Declined:
+            # The worker is too busy to say. The chat gets its own answer, and the next one asks again.
+            return None
+        except Broken as broken:
+            return broken
+        self.template_is_probed = True
+        if refused != self.adapter.refused_shapes:
+            self.adapter = replace(self.adapter, refused_shapes=refused)
+            shapes = "; ".join(sorted(refused)) or "nothing"
+            log.info("%s: for its chat template, Hostler rewrites %s", self.name, shapes)
+        return None
 
 
 class Exchange:
@@ -106,13 +146,36 @@ class Exchange:
         except HostlerError as error:
             self._error = error
         if self._error and not chunks:
+            if self._error.culprit is Culprit.WORKER and self._upstream.template_may_change:
+                self._upstream.template_is_probed = False
             self._error.worker_status = self._connection.status if self._connection else None
             raise self._error
         self._open.awaited = False
         return chunks
 
     async def _send(self) -> Connection:
-        """Sends the request, and returns once the worker has accepted it."""
+        """Sends the request, a chat as its template takes it, and returns once the worker has accepted it."""
+        upstream = self._upstream
+        if self._request.kind is not Kind.CHAT or not upstream.adapter.renders_prompts:
+            return await self._post()
+        if not upstream.template_is_probed:
+            await upstream.probe_template()
+            return await self._post()
+        adapter = upstream.adapter
+        try:
+            return await self._post()
+        except HostlerError as error:
+            if error.code != "invalid_request" or not upstream.template_may_change:
+                raise
+            # The server may have come back with a stricter template. Only then is the chat worth sending again.
+            await upstream.probe_template()
+            if upstream.adapter is adapter:
+                raise
+        assert self._connection is not None
+        self._connection.close()
+        return await self._post()
+
+    async def _post(self) -> Connection:
         upstream = self._upstream
         body = msgspec.json.encode(upstream.adapter.to_engine_request(self._request, self._slot))
         self._open.unanswered_body = body

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from hostler_backends.protocol.history import IMAGE_PARTS
+from hostler_backends.protocol.messages import IMAGE_PARTS
 from hostler_backends.protocol.request import Json
 
 from ...errors import bad_request
