@@ -41,6 +41,19 @@ class Family:
         unpublished = tuple(key for key in self.unpublished if key not in dimensions)
         return replace(self, dimensions=self.dimensions | dimensions, unpublished=unpublished)
 
+    def kinds(self):
+        """The kinds of layer that it has, in the words of docs/families.md."""
+        keys = self.dimensions.keys()
+        if keys & {"linear_conv_kernel_dim", "conv_kernel", "conv_L_cache"}:
+            kind = "hybrid recurrent"
+        elif "sliding_window" in keys:
+            kind = "sliding window"
+        elif "kv_lora_rank" in keys:
+            kind = "latent attention"
+        else:
+            kind = "full attention"
+        return [kind, "experts"] if keys & {"num_experts_per_tok", "top_k_experts"} else [kind]
+
     def config(self):
         """The `config.json`, laid out as its publisher does."""
         published = {key: value for key, value in self.dimensions.items() if key not in self.unpublished}

@@ -41,7 +41,7 @@ _TOY = {
     "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32,
 }
 # fmt: on
-_QUERIES = tuple(f"{name}.weight" for name in ("attn_q", "attn_q_b", "q_proj", "q_b_proj", "q_norm"))
+_QUERIES = tuple(f"{name}.weight" for name in ("attn_q", "attn_q_b", "q_proj", "q_b_proj", "q_norm", "q_layernorm"))
 
 
 def shrunk(name):
@@ -54,18 +54,16 @@ def shrunk(name):
     return family.changed(**toy)
 
 
-def write_all(model_format, folder):
-    """Writes every family's miniature in one format, as NAME-F32.gguf or NAME-fp32/."""
+def write(name, family, vocabulary, fill, model_format, folder):
+    """Writes NAME-F32.gguf or NAME-fp32/ into a folder, with the tensors that `fill(tensor_name, shape)` gives."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name in FAMILIES:
-        if model_format == "mlx":
-            write_mlx(shrunk(name), VOCABULARY, _random_tensor, folder / f"{name}-fp32")
-        else:
-            write_gguf(shrunk(name), VOCABULARY, _random_tensor, folder / f"{name}-F32.gguf")
+    if model_format == "mlx":
+        _write_mlx(family, vocabulary, fill, folder / f"{name}-fp32")
+    else:
+        _write_gguf(family, vocabulary, fill, folder / f"{name}-F32.gguf")
 
 
-def write_gguf(family, vocabulary, fill, path):
-    """Writes a GGUF file whose tensors `fill(name, shape)` gives."""
+def _write_gguf(family, vocabulary, fill, path):
     architecture, keys, shapes = gguf_layouts.layout(family)
     writer = gguf_layouts.writer_for(path, architecture, keys)
     writer.add_file_type(LlamaFileType.ALL_F32)
@@ -78,8 +76,7 @@ def write_gguf(family, vocabulary, fill, path):
     writer.close()
 
 
-def write_mlx(family, vocabulary, fill, folder):
-    """Writes an MLX folder whose tensors `fill(name, shape)` gives."""
+def _write_mlx(family, vocabulary, fill, folder):
     from safetensors.numpy import save_file
 
     from support import mlx_layouts
@@ -89,8 +86,7 @@ def write_mlx(family, vocabulary, fill, folder):
     if family.dimensions["model_type"] == "gemma3_text":
         # Gemma 3 adds one to a norm's weights as it runs.
         tensors |= {name: tensor - 1 for name, tensor in tensors.items() if "norm" in name}
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "mlx"})
     vocabulary.save(folder)
     config = family.config() | {"torch_dtype": "float32", "eos_token_id": vocabulary.id(END)}
@@ -105,16 +101,16 @@ def is_head(name):
     return name == "output.weight" or name.endswith("lm_head.weight")
 
 
-def _is_final_norm(name):
+def is_final_norm(name):
     return "norm" in name and not any(part.isdigit() for part in name.split("."))
 
 
-def _random_tensor(name, shape):
+def random_tensor(name, shape):
     """Weights that keep every layer's output about as large as its input. The name is the seed."""
     noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
     if is_embedding(name) or is_head(name):
         return _only_letters(noise) / 8
-    if _is_final_norm(name):
+    if is_final_norm(name):
         # The head sees only the first half. The signs keep a tied head from repeating the last token.
         return np.sign(noise) * (np.arange(WIDTH) < WIDTH // 2) * 4
     if name.endswith("ssm_a"):
@@ -141,4 +137,5 @@ def _only_letters(rows):
 
 
 if __name__ == "__main__":
-    write_all(sys.argv[1], Path(sys.argv[2]))
+    for each in FAMILIES:
+        write(each, shrunk(each), VOCABULARY, random_tensor, sys.argv[1], Path(sys.argv[2]))

@@ -33,6 +33,13 @@ QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 QUESTION_TOKENS = 24
 END_OF_REPLY = "2"
 
+# The `args` for a miniature, on which several threads would only wait for each other.
+ON_ONE_THREAD = {
+    "llama-server": ["--threads", 1],
+    "llama-cpp-python": ["--n_threads", 1, "--n_threads_batch", 1],
+    "mlx-lm": [],
+}
+
 # The miniatures are built again when one of these modules changes.
 _MINIATURES_RECIPE = ("families", "gguf_layouts", "miniatures", "mlx_layouts", "vocabulary")
 
@@ -66,18 +73,21 @@ def parrot_variant(engine, **settings):
     return {"engine": need(engine), "source": model(PARROT_MLX if engine == "mlx-lm" else PARROT_GGUF), **settings}
 
 
-def miniature(family, engine):
-    """The path of a family's miniature in an engine's format. All of that format are built on first use."""
+def miniature(family, engine, kind="miniatures"):
+    """The path of a family's miniature in an engine's format. All of its kind and format are built on first use.
+
+    `kind` is the module that writes them: "miniatures" or "callers".
+    """
     model_format = ENGINES[need(engine)].format.value
     support = Path(__file__).parent
-    recipe = b"".join((support / f"{module}.py").read_bytes() for module in _MINIATURES_RECIPE)
-    folder = MODELS / f"miniatures-{model_format}-{zlib.crc32(recipe):08x}"
+    recipe = b"".join((support / f"{module}.py").read_bytes() for module in (*_MINIATURES_RECIPE, kind))
+    folder = MODELS / f"{kind}-{model_format}-{zlib.crc32(recipe):08x}"
     if not folder.exists():
         MODELS.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=MODELS) as scratch:
             partial = Path(scratch, "partial")
             # A child process writes them, so that the tests' own process never loads MLX.
-            command = [sys.executable, "-m", "support.miniatures", model_format, partial]
+            command = [sys.executable, "-m", f"support.{kind}", model_format, partial]
             subprocess.run(command, cwd=support.parent, check=True)
             with suppress(OSError):  # Another test run may have been quicker.
                 partial.rename(folder)

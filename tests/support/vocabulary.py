@@ -12,17 +12,18 @@ END = "<|im_end|>"
 _MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 # As reasoning models' templates do, this drops the think block of the turns before the last user message. So a new
-# turn does not merely extend the last one, and an engine must go back in its cache.
+# turn does not merely extend the last one, and an engine must go back in its cache. The empty block is four tokens,
+# as Qwen's is, which is as far as llama-server's last checkpoint reaches.
 TEMPLATE = (
     "{% set ns = namespace(last=0) %}"
     "{% for m in messages %}{% if m.role == 'user' %}{% set ns.last = loop.index0 %}{% endif %}{% endfor %}"
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if m.role == 'assistant' and loop.index0 > ns.last %}<think>\n\n</think>\n\n{% endif %}{{ m.content or '' }}"
+    "{% if m.role == 'assistant' and loop.index0 > ns.last %}<think>\n</think>\n{% endif %}{{ m.content or '' }}"
     "{% for c in m.tool_calls or [] %}{% set tool_call = c.function %}<tool_call>\n"
     '{"name": "{{ tool_call.name }}", "arguments": {{ tool_call.arguments | tojson }}}\n</tool_call>'
     "{% endfor %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n\n</think>\n\n{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n</think>\n{% endif %}"
 )
 _BYTES = [bytes_to_unicode()[byte] for byte in range(256)]
 
