@@ -6,10 +6,12 @@ import re
 import shutil
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
 from hostler_backends.engines.installation import output_of
+from hostler_backends.models.gguf_header import TENSOR_TYPES
 from support import files, real
 from support.harness import text_of, wait_until
 from support.hub import Hub, repo_of, weights
@@ -46,6 +48,26 @@ def as_awq(folder):
     change_config(folder, quantization_config={"quant_method": "awq", "bits": 4, "group_size": 32})
 
 
+def with_tensor_types(source, path, types):
+    """Copies a GGUF model. The tensors that `types` names become zeros of that type, in Hostler's idea of its size."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(name, field.contents(), field.types[0], sub_type=field.types[-1])
+    for tensor in reader.tensors:
+        if tensor.name in types:
+            _, block, block_bytes = TENSOR_TYPES[types[tensor.name]]
+            zeros = np.zeros(tensor.n_elements // block * block_bytes, dtype="i1")
+            writer.add_tensor(tensor.name, zeros, tensor.data.shape, raw_dtype=types[tensor.name])
+        else:
+            writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def change_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | changes))
@@ -58,6 +80,17 @@ def test_awq_weights_beside_a_damaged_generation_config_are_served(lab):
     hostler = lab.hostler(discover=[str(folder.parent)], defaults={"context": 512})
     assert len(text_of(hostler.chat("tiny-awq:awq", **GREEDY))) == 6
     assert "generation_config.json is not valid JSON" in hostler.log
+
+
+def test_the_newest_tensor_types_are_served(lab):
+    # This flag is about as new as the two types.
+    if "--load-mode" not in output_of([real.need("llama-server"), "--help"], os.environ)[1]:
+        pytest.skip("this llama-server is too old for Q2_0 and F8_E4M3")
+    # llama.cpp checks each tensor's offset against its own sizes, so a wrong size in Hostler's table fails the load.
+    types = {"blk.0.ffn_up.weight": 42, "blk.0.ffn_gate.weight": 43}
+    with_tensor_types(real.miniature(LLAMA, "llama-server"), lab.folder / "new.gguf", types)
+    hostler = lab.hostler(discover=[str(lab.folder / "new.gguf")], defaults={"context": 512})
+    assert len(text_of(hostler.chat("new", **GREEDY))) == 6
 
 
 def test_a_model_starts_without_another_models_projector(lab):
