@@ -26,6 +26,7 @@ from support.harness import HELLO
 # What these families' templates mention, beside their tokens.
 SIGNS = {
     "qwen3.5": "<function= <parameter=",
+    "qwen3": '"arguments"',
     "nemotron-3": "<function= <parameter=",
     "nemotron-2": "<TOOLCALL> </think>",
     "gemma-3": with_tools("{{ messages }}"),

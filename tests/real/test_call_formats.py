@@ -17,7 +17,7 @@ from hostler_backends.engines.tool_template import with_tools
 from hostler_backends.workers.markup import ReplyStart, markup_of
 from hostler_backends.workers.parts import PartReader, ToolCall
 from support import real, reciter
-from support.call_families import CLOCK, EDIT, FAMILIES, TOOLS, WEATHER
+from support.call_families import CLOCK, EDIT, FAMILIES, RECITED, TOOLS, WEATHER
 from support.harness import HELLO, events_of
 
 pytestmark = pytest.mark.engines
@@ -58,9 +58,9 @@ def hostler(shared_lab):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(program.parents[1]), *sys.path])}
     subprocess.run([sys.executable, program, folder], check=True, env=env)
     models = {}
-    for name, engine in CASES:
+    for name, engine in [*CASES, ("minimax", "mlx-lm")]:
         source = folder / (name if engine == "mlx-lm" else f"{name}.gguf")
-        settings = {"source": str(source), "engine": real.need(engine), "context": 4096, "args": ONE_THREAD[engine]}
+        settings = {"source": str(source), "engine": engine, "context": 4096, "args": ONE_THREAD[engine]}
         models[f"{name}-{engine}"] = settings
     return shared_lab.hostler(models=models)
 
@@ -68,7 +68,7 @@ def hostler(shared_lab):
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def parrot(request, hostler):
     name, engine = request.param
-    yield Parrot(hostler, name, engine)
+    yield Parrot(hostler, name, real.need(engine))
     hostler.http.post("/hostler/unload", json={"model": f"{name}-{engine}"}).raise_for_status()
 
 
@@ -78,7 +78,7 @@ class Parrot:
     def __init__(self, hostler, name, engine):
         self.name = name
         self.engine = engine
-        self.family = FAMILIES[name]
+        self.family = RECITED[name]
         self.thought = THOUGHT if self.family.reasoning else ""
         self._hostler = hostler
         self._model = f"{name}-{engine}"
@@ -133,6 +133,12 @@ def test_a_named_tool_is_the_one_that_is_called(parrot):
 
 def test_an_answer_may_take_the_place_of_a_call(parrot):
     assert parrot.say(parrot.family.reply(THOUGHT, "It rains.")) == (parrot.thought, "It rains.", [], "stop")
+
+
+def test_another_format_is_read_by_mlx_lms_own_parser(hostler):
+    parrot = Parrot(hostler, "minimax", "mlx-lm")
+    reply = parrot.family.reply(THOUGHT, calls=[WEATHER, CLOCK])
+    assert parrot.say(reply, tool_choice="required") == (THOUGHT, "", [WEATHER, CLOCK], "tool_calls")
 
 
 def all_templates():

@@ -97,3 +97,9 @@ def test_an_answer_is_held_to_its_schema_and_a_call_may_take_its_place(name, fam
     else:
         assert allows(family.reply("Hm.", calls=[WEATHER]), response_format=CITY)
         assert not allows(family.reply("Hm.", "Paris"), response_format=CITY)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss"])
+def test_a_call_that_needs_its_own_channel_cant_be_required_inside_an_answer(allows):
+    with pytest.raises(RequestError, match="inside the assistant message"):
+        allows("", messages=[*HELLO, {"role": "assistant", "content": "One"}], tool_choice="required")

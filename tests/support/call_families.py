@@ -98,6 +98,14 @@ def _pythonic(calls):
     return f"<|tool_call_start|>[{_each(write, ', ')(calls)}]<|tool_call_end|>"
 
 
+def _minimax(calls):
+    def write(name, arguments):
+        tags = "".join(f'<parameter name="{key}">{_bare(value)}</parameter>\n' for key, value in arguments.items())
+        return f'<invoke name="{name}">\n{tags}</invoke>\n'
+
+    return f"<minimax:tool_call>\n{_each(write)(calls)}</minimax:tool_call>"
+
+
 _QWEN = {
     "end": "<|im_end|>",
     "special": "<|im_start|>",
@@ -119,6 +127,9 @@ FAMILIES = {
         opened="<think>\n",
         calls=_each(_qwen, "\n"),
         **_QWEN,
+    ),
+    "qwen3": Family(
+        template="Qwen-Qwen3-0.6B", reasoning="<think>\n{}\n</think>\n\n", calls=_each(_json_in_tags, "\n"), **_QWEN
     ),
     "nemotron-3": Family(
         template="NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
@@ -192,6 +203,17 @@ FAMILIES = {
         most_calls=1,
     ),
 }
+
+# Hostler leaves this one to mlx-lm's own parser.
+MINIMAX = Family(
+    template="MiniMax-M2",
+    end="[e~[",
+    ordinary="<think> </think> <minimax:tool_call> </minimax:tool_call>",
+    reasoning="<think>\n{}\n</think>\n\n",
+    opened="<think>\n",
+    calls=_minimax,
+)
+RECITED = {**FAMILIES, "minimax": MINIMAX}
 
 # The keys are in the order of the alphabet, as Gemma 4 writes them.
 _PROPERTIES = {

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from support import real
-from support.call_families import FAMILIES
+from support.call_families import RECITED
 
 DISTANCE = 640
 _BOS = "<s>"
@@ -122,5 +122,5 @@ if __name__ == "__main__":
     from make_models import Q, chat_gguf
 
     folder = Path(sys.argv[1])
-    for name, each in FAMILIES.items():
+    for name, each in RECITED.items():
         chat_gguf(checkpoint(each, folder / name), folder / f"{name}.gguf", Q.Q8_0)

@@ -20,7 +20,7 @@ import numpy
 from ..schemas import wanted_schema
 from .chat import callable_tools
 from .grammars import GrammarWriter
-from .markup import REASONING, Markup, ReplyStart
+from .markup import NORMAL, REASONING, Markup, ReplyStart
 from .model import Body, LoadedModel, RequestError, unsupported
 from .parts import OpenCall, PartReader, ToolCall
 
@@ -49,6 +49,11 @@ def constraint_for(model: LoadedModel, body: Body, start: ReplyStart) -> "Constr
     schema = None if _must_call(body) else wanted_schema(body.get("response_format", {}))
     if schema and is_chat and body["messages"][-1].get("role") == "assistant":
         raise unsupported("This engine can't continue an assistant message under a `response_format`.")
+    if _must_call(body) and markup.has_tool_channel and start.state == NORMAL:
+        raise unsupported(
+            "This model can't begin a required call inside the assistant message that it continues. "
+            "Leave that message out, or set `tool_choice` to `auto`."
+        )
     if schema and tools and markup.calls and markup.calls.openings:
         raise unsupported("This model's tool calls are bare JSON, so it can't have tools beside a `response_format`.")
     return Constraint(model.llguidance_tokenizer, markup, body, schema, start)
