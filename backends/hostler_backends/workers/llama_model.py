@@ -136,11 +136,17 @@ class LlamaModel:
         common = Llama.longest_token_prefix(llama._input_ids.tolist(), prompt)
         # This removes the positions from `common` to the end (-1) of every sequence (-1).
         # It fails for a model with recurrent layers, whose state can't be rewound.
-        if common and llama._ctx.kv_cache_seq_rm(-1, common, -1):
+        if common and self._holds_window_before(common) and llama._ctx.kv_cache_seq_rm(-1, common, -1):
             llama.n_tokens = common
         else:
             llama.reset()
         return int(llama.n_tokens)
+
+    def _holds_window_before(self, position: int) -> bool:
+        """Whether the cache holds all that a position attends to. Once restored, it has only its last window."""
+        oldest = llama_cpp.llama_memory_seq_pos_min(llama_cpp.llama_get_memory(self._llama.ctx), _SEQUENCE)
+        window = llama_cpp.llama_model_n_swa(self._llama.model)
+        return bool(oldest <= max(position - window, 0))
 
     def _prefill(self, prompt: list[int]) -> Steps:
         """Evaluates all but the last batch of the prompt. It yields before each, so that it can be stopped there."""
