@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from hostler_backends.engines import ENGINES
+from hostler_backends.engines.llama_server_build import Build
 from hostler_backends.models.source import cache_home
 
 MODELS = cache_home() / "hostler-tests" / "models-1"  # a new number when a recipe changes
@@ -40,6 +41,12 @@ ON_ONE_THREAD = {
     "mlx-lm": [],
 }
 
+# What an older llama-server says of a miniature that it can't load, and what that means.
+_TOO_NEW = {
+    "unknown model architecture": "it lacks the architecture",
+    "missing tensor 'blk.0.attn_q_a_norm.weight'": "it knows DeepSeek-V2-Lite only at its real depth",
+}
+
 # The miniatures are built again when one of these modules changes.
 _MINIATURES_RECIPE = ("families", "gguf_layouts", "miniatures", "mlx_layouts", "vocabulary")
 
@@ -66,6 +73,20 @@ def model(name):
         if result.returncode:
             lacking(f"{name} could not be built: {result.stderr[-500:]}")
     return str(MODELS / name)
+
+
+def is_older_build(engine):
+    """Whether an engine is a llama-server, and the one on PATH lacks a flag that the current one has."""
+    return engine == "llama-server" and not Build.on_path(os.environ).takes("--load-mode")
+
+
+def load_miniature(hostler, name, engine):
+    """Starts a miniature's worker. It skips the test if an older llama-server says that it can't load such a model."""
+    response = hostler.http.post("/hostler/load", json={"model": name})
+    for error, reason in _TOO_NEW.items():
+        if error in response.text and is_older_build(engine):
+            pytest.skip(f"This older llama-server can't load the miniature of {name}: {reason}.")
+    assert response.status_code == 200, response.text
 
 
 def parrot_variant(engine, **settings):
