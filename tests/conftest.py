@@ -15,6 +15,10 @@ settings.register_profile("fuzz", _UNTIMED, derandomize=False, max_examples=1000
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-templates", action="store_true", help="test every template of llama.cpp's on every engine")
+
+
 @pytest.fixture
 def lab(tmp_path):
     """A Lab for one test."""
