@@ -51,7 +51,6 @@ def test_a_protected_folder_is_known_by_its_path(path, folder):
         ({"models": "Documents/models", "Documents": "free"}, set()),
         ({"models": "hop", "hop": "models"}, set()),
     ],
-    ids=str,
 )
 def test_every_link_on_the_way_is_followed(tmp_path, links, folders):
     for name, target in links.items():

@@ -101,8 +101,9 @@ def test_an_installed_service_serves_with_only_what_was_recorded(lab, env, manag
         return lab.command("service", *words, "--manager", manager, "--config", config.name, env=env)
 
     assert service("status").returncode == 3
+    before = set(lab.home.rglob("*"))
     printed = service("install", "--print").stdout
-    assert list(lab.home.iterdir()) == []
+    assert set(lab.home.rglob("*")) == before
     assert service("install").returncode == 0
     (file,) = lab.home.rglob(FILES[manager])
     assert file.read_text() == printed
