@@ -34,8 +34,9 @@ bench-models: .venv/.test  ## Reading headers, memory estimates and swapping; ne
 	PYTHONPATH=tests $(BIN)/python benchmarks/memory.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/swapping.py
 
-bench-caches: .venv/.test  ## Saved caches, affinity and batching, beside the bare engines; needs llama-server on PATH
+bench-caches: .venv/.test  ## Saved caches, affinity and batching, beside the bare engines; needs the programs that .ci/run installs
 	PYTHONPATH=tests $(BIN)/python benchmarks/caches.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/agent_session.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/batching.py
 
 chaos: .venv/.dev  ## 10,000 requests while workers are killed and frozen

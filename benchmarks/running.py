@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import httpx
 
@@ -84,12 +85,32 @@ def llama_server_command(port: int, *options: object) -> list:
 
 
 @contextmanager
-def llama_server_router(models: Path) -> Iterator[httpx.Client]:
+def llama_server_router(models: Path, *options: object) -> Iterator[httpx.Client]:
     """Runs llama-server as a router that loads one of a folder's models at a time, and yields an HTTP client for it."""
     port = free_port()
-    command = llama_server_command(port, "--models-dir", models, "--models-max", 1)
+    command = llama_server_command(port, "--models-dir", models, "--models-max", 1, *options)
     env = os.environ | {"HOME": str(models), "LLAMA_CACHE": str(models / "cache")}
     with running(command, answers(port, "/health"), env=env), client(port) as http:
+        yield http
+
+
+@contextmanager
+def ollama(models: Path, modelfile: str = "", log: IO[str] | None = None, **settings: str) -> Iterator[httpx.Client]:
+    """Runs Ollama with a folder's GGUF files as its models, one loaded at a time, and yields an HTTP client for it."""
+    port = free_port()
+    env = os.environ | settings
+    env |= {
+        "HOME": str(models),
+        "OLLAMA_HOST": f"127.0.0.1:{port}",
+        "OLLAMA_NO_CLOUD": "1",
+        "OLLAMA_MODELS": str(models / "ollama"),
+        "OLLAMA_MAX_LOADED_MODELS": "1",
+    }
+    stderr = log or subprocess.DEVNULL
+    with running(["ollama", "serve"], answers(port, "/"), env=env, stderr=stderr), client(port) as http:
+        for file in models.glob("*.gguf"):
+            (models / "Modelfile").write_text(f"FROM ./{file.name}\n{modelfile}")
+            subprocess.run(["ollama", "create", file.stem], cwd=models, env=env, check=True, capture_output=True)
         yield http
 
 

@@ -4,10 +4,8 @@ From cold, it sends 16 requests 0.1 s apart that alternate between the models, f
 server could do, "the limit", is two llama-servers run by hand one after the other, with 8 requests each.
 """
 
-import os
 import re
 import statistics
-import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +14,17 @@ from pathlib import Path
 
 import httpx
 
-from running import answers, client, conclude, free_port, hostler, llama_server_command, llama_server_router, running
+from running import (
+    answers,
+    client,
+    conclude,
+    free_port,
+    hostler,
+    llama_server_command,
+    llama_server_router,
+    ollama,
+    running,
+)
 from support import real
 
 MODELS = ("a", "b")
@@ -97,19 +105,7 @@ def with_router(folder: Path) -> Result:
 
 
 def with_ollama(folder: Path) -> Result:
-    port = free_port()
-    env = os.environ | {
-        "HOME": str(folder),
-        "OLLAMA_HOST": f"127.0.0.1:{port}",
-        "OLLAMA_NO_CLOUD": "1",
-        "OLLAMA_MODELS": str(folder / "ollama"),
-        "OLLAMA_MAX_LOADED_MODELS": "1",
-        "OLLAMA_NUM_PARALLEL": "4",
-    }
-    with running(["ollama", "serve"], answers(port, "/"), env=env), client(port) as http:
-        for model in MODELS:
-            (folder / "Modelfile").write_text(f"FROM ./{model}.gguf")
-            subprocess.run(["ollama", "create", model], cwd=folder, env=env, check=True, capture_output=True)
+    with ollama(folder, OLLAMA_NUM_PARALLEL="4") as http:
         return alternate(http)
 
 

@@ -7,9 +7,10 @@ from functools import cache
 from itertools import pairwise
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from .caches import Miss
 from .fleet import Fleet, State, Worker
 from .records import RequestRecord
 
@@ -68,6 +69,9 @@ class Metrics:
             resumes=self._counter("resumes", "Streams that broke here and were continued"),
         )
         self._requests = self._counter("requests", "Finished requests", (*_VARIANT_LABELS, "api", "outcome"))
+        self._reread = self._counter(
+            "reread_prompt_tokens", "Prompt tokens that an earlier turn had read", (*_VARIANT_LABELS, "reason")
+        )
         # Looking a series up by its labels costs more than counting does.
         self._series = cache(families.labelled)
         self._starts = self._counter("worker_starts", "Worker processes started")
@@ -97,6 +101,8 @@ class Metrics:
             series.prompt_tokens.inc(record.tokens.prompt)
             series.cached_tokens.inc(record.tokens.cached)
             series.generation_tokens.inc(record.tokens.output)
+        if record.cache and record.cache.reread_tokens:
+            self._reread.labels(record.model, last_try.format, record.cache.miss).inc(record.cache.reread_tokens)
         if record.time_to_first_token is not None:
             series.time_to_first_token.observe(record.time_to_first_token)
         if record.tokens_per_second:
@@ -109,6 +115,8 @@ class Metrics:
         # These series start at 0, or Prometheus would not see their first count as an increase.
         self._failures.labels(*labels)
         self._evictions.labels(*labels)
+        for miss in set(Miss) - {Miss.FIRST_TURN}:
+            self._reread.labels(*labels, miss)
 
     def worker_evicted(self, worker: Worker) -> None:
         self._evictions.labels(*_variant_labels(worker)).inc()
@@ -134,7 +142,7 @@ class _FleetGauges(Collector):
         self._fleet = fleet
         self._lost_workers = lost_workers
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[GaugeMetricFamily | CounterMetricFamily]:
         fleet = self._fleet
         in_flight = {_worker_labels(worker): worker.in_flight for worker in fleet.workers.values()}
         yield _gauge("worker_up", "1 for a worker that takes requests", _WORKER_LABELS, self._up())
@@ -142,6 +150,8 @@ class _FleetGauges(Collector):
         yield _gauge("requests_queued", "Requests waiting for a worker", _VARIANT_LABELS, self._queued())
         yield _gauge("memory_reserved_bytes", "Memory set aside for workers", (), {(): fleet.reserved_bytes})
         yield _gauge("memory_budget_bytes", "Memory that all workers may use", (), {(): fleet.budget_bytes})
+        written = fleet.saved_caches.written_bytes
+        yield CounterMetricFamily("hostler_cache_written_bytes", "Bytes of conversations saved to the disk", written)
 
     def _up(self) -> dict[_Labels, int]:
         """A worker that was lost stays at 0, for an alert to see, until it is replaced or its model is unloaded."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from .caches import CacheReport
 from .logs import write_line
 
 _RECENT = 200
@@ -44,6 +45,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     time_to_first_token: float | None
     tokens_per_second: float | None
     tokens: Tokens | None  # It is None if the worker reported no usage.
+    cache: CacheReport | None = None  # It is None unless one of the engines finished a single reply.
 
     @property
     def last_try(self) -> Try | None:
@@ -70,6 +72,7 @@ class RecentRequests:
 def _as_json(record: RequestRecord) -> dict[str, Any]:
     last_try = record.last_try
     tokens = record.tokens or Tokens(0, 0, 0)
+    cache = record.cache or CacheReport(source=None)
     decode = 0.0 if record.time_to_first_token is None else record.duration - record.time_to_first_token
     return {
         "id": record.id,
@@ -92,6 +95,10 @@ def _as_json(record: RequestRecord) -> dict[str, Any]:
         "prompt_tokens": tokens.prompt,
         "cached_tokens": tokens.cached,
         "output_tokens": tokens.output,
+        "cache_source": cache.source,
+        "cache_miss": cache.miss,
+        "changed_message": cache.message,
+        "reread_tokens": cache.reread_tokens,
     }
 
 
@@ -103,6 +110,8 @@ def log_request(record: RequestRecord) -> None:
     if record.tokens:
         tokens = record.tokens
         line += f" prompt_tokens={tokens.prompt} cached_tokens={tokens.cached} output_tokens={tokens.output}"
+    if record.cache and record.cache.reread_tokens:
+        line += f" reread_tokens={record.cache.reread_tokens} cache_miss={record.cache.miss}"
     if record.time_to_first_token is not None:
         line += f" ttft={record.time_to_first_token:.3f}s"
     if record.tokens_per_second:

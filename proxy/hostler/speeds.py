@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 FORMAT_VERSION = 1
+USUAL_PREFILL = 0.002  # The seconds for each token, until a variant has been measured.
 
 # Variants are compared on a typical request, which prefills this many uncached tokens and generates this many.
 _TYPICAL_PREFILL_TOKENS = 500

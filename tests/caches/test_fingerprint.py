@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostler.caches import PromptFingerprint
+from hostler_backends.engines.cache_layout import Rewind
 from hostler_backends.protocol.request import Kind, Request
 from support.prompts import chat, fingerprint_of, turn
 
@@ -34,6 +35,37 @@ def test_an_edited_last_message_and_a_longer_text_continue():
     edited = [*chat("a", 2)[:-1], {"role": "user", "content": "edited"}]
     assert fingerprint_of(edited).continues(turn("a", 2))
     assert of_text("a" * 1000 + "b").continues(of_text("a" * 1000))
+
+
+def with_image(data):
+    parts = [
+        {"type": "text", "text": "Look."},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+    ]
+    return fingerprint_of([{"role": "user", "content": parts}])
+
+
+def test_an_image_counts_as_an_image_and_is_told_from_another():
+    large = with_image("A" * 2**20)
+    assert large.size == with_image("A").size < 4000
+    assert large.continues(with_image("A" * 2**20))
+    assert not large.continues(with_image("A" * 2**20 + "B"))
+
+
+def test_a_cache_control_mark_is_no_change():
+    plain, marked = (
+        [{"type": "text", "text": "Hi", **extra}] for extra in ({}, {"cache_control": {"type": "ephemeral"}})
+    )
+    assert fingerprint_of([{"role": "user", "content": plain}]) == fingerprint_of([{"role": "user", "content": marked}])
+
+
+def test_without_rewinding_a_prompt_is_reused_only_up_to_a_checkpoint():
+    held = turn("a", 3)
+    edited = fingerprint_of([*chat("a", 3)[:-1], {"role": "user", "content": "edited"}])
+    levels = list(Rewind)
+    assert [turn("a", 4).reusable_bytes(held, rewind) for rewind in levels] == [held.size] * 4
+    assert [edited.reusable_bytes(held, rewind) for rewind in levels] == [0, *[held.last_user_start] * 3]
+    assert [turn("b").reusable_bytes(held, rewind) for rewind in levels] == [0, 0, *[held.first_user_start] * 2]
 
 
 def test_other_tools_share_nothing_because_they_come_first():

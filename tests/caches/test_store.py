@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from hostler.caches import PromptFingerprint, Store
+from hostler.caches.store import VERSION, Entry
 from support.harness import wait_until
 
 
@@ -18,13 +19,13 @@ def store(tmp_path, monkeypatch):
 def test_the_least_recently_used_go_when_the_cap_is_passed(store):
     def save(tokens):
         store.file(name := store.reserve("key", 100)).write_bytes(bytes(100))
-        store.commit(name, PromptFingerprint(), tokens, used=tokens)
+        store.commit(Entry(VERSION, name, PromptFingerprint(), tokens, tokens), replaced=[], used=tokens)
 
     save(1)
     save(2)
     wait_until(
         lambda: (
-            store.is_intact(next(e for e in store.entries("key") if e.tokens == 1))
+            store.is_intact(next(e for e in store.entries("key") if e.tokens == 1).name)
             and store.entries("key")[0].tokens == 2
         )
     )

@@ -33,14 +33,6 @@ ONE_OF_EACH_KIND = ("Llama-3.1-8B", "Qwen3.5-35B-A3B", "gemma-4-31B", "GLM-4.7-F
 RESTORED_ON_MLX = FAMILIES if os.environ.get("ALL_FAMILIES") else ONE_OF_EACH_KIND
 NO_REWINDING_ONCE_RESTORED = {"no rewinding", "no rewinding once restored"}
 
-# llama.cpp rounds to 16 bits differently in batches of different sizes, which can change a greedy reply even though
-# the cache is right. So it is run in float32, as MLX runs the miniatures.
-IN_FLOAT32 = {
-    "llama-server": ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"],
-    "llama-cpp-python": ["--type_k", 0, "--type_v", 0, "--flash_attn", "false"],
-    "mlx-lm": [],
-}
-
 
 def read_table():
     """The page's table of families, as each family's cells by their headings."""
@@ -201,7 +193,7 @@ def checks(request, shared_lab):
     """For one engine, the future of each selected family's checks."""
     engine = request.param
     folder = Path(real.miniature("Llama-3.1-8B", engine)).parent
-    defaults = {"engine": engine, "context": 32768, "args": IN_FLOAT32[engine] + real.ON_ONE_THREAD[engine]}
+    defaults = {"engine": engine, "context": 32768, "args": real.IN_FLOAT32[engine] + real.ON_ONE_THREAD[engine]}
     hostler = shared_lab.hostler(discover=[str(folder)], defaults=defaults)
 
     selected = [item.callspec.params for item in request.session.items if item.originalname == test_family.__name__]

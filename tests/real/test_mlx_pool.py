@@ -30,7 +30,7 @@ def mlx():
         model, _ = load_model(real.MODELS / real.miniature(family, "mlx-lm"))
         kept = SimpleNamespace(running_bytes=[], caches=[])
         kept.make_room = kept.running_bytes.append
-        kept.keep = lambda tokens, cache: kept.caches.append(tokens)
+        kept.keep = lambda turn, tokens, cache: kept.caches.append(tokens)
         limits = mlx_pool.PoolLimits(tokens, requests=4, step_size=64, shared_step_size=16)
         return mlx_pool.TokenPool(model, limits, kept), kept
 
@@ -44,8 +44,12 @@ def prompt_of(length):
 def add(pool, prompt, max_tokens):
     from mlx_lm.generate import StopSequences
 
+    from hostler_backends.workers.mlx_slots import Turn
+
     options = {"samplers": [None], "logits_processors": [[]], "stop_sequences": [StopSequences()]}
-    (uid,) = pool.insert_segments([[list(prompt)]], caches=[None], all_tokens=[[]], max_tokens=[max_tokens], **options)
+    (uid,) = pool.insert_segments(
+        [[list(prompt)]], caches=[Turn()], all_tokens=[[]], max_tokens=[max_tokens], **options
+    )
     return uid
 
 
@@ -90,13 +94,14 @@ def test_a_long_request_beside_short_ones_does_not_have_them_padded_to_its_lengt
 def test_a_removed_request_leaves_its_cache_and_the_others_go_on(mlx):
     pool, kept = mlx.pool(HYBRID, tokens=512)
     (expected,) = run(pool, [(prompt_of(20), 12)])
+    kept.caches.clear()
     staying, leaving = (add(pool, prompt_of(length), 12) for length in (20, 8))
     tokens = [token for _ in range(8) for token in pool.next()[1]]
     unread = add(pool, prompt_of(9), 12)
     pool.remove([leaving, leaving, unread])
     tokens += [token for _ in range(12) for token in pool.next()[1]]
     assert [token.token for token in tokens if token.uid == staying] == expected
-    assert [cached[:8] for cached in kept.caches] == [prompt_of(8)]
+    assert [cached[:8] for cached in kept.caches] == [prompt_of(8), prompt_of(20)[:8]]
     assert pool.has_room(10**6)
 
 

@@ -1,5 +1,6 @@
 """Conversations outlive their workers."""
 
+import base64
 import shutil
 import stat
 
@@ -76,6 +77,24 @@ def test_conversations_that_overflow_llama_servers_pool_take_turns_through_the_d
     unload(hostler)
     for name in "abab":
         assert cached(hostler, name * 11) > 1200
+
+
+def test_a_model_with_a_projector_saves_its_conversations_with_their_images(lab):
+    real.need_current_slot_files("llama-server")
+    source = f"{real.model('parrot-vision')}/{real.PARROT_GGUF}"
+    hostler = lab.hostler(models={"m": {"source": source, "engine": "llama-server", "context": 8192}})
+    # Bytes after the pixels make the file large, and change nothing of the picture.
+    data = base64.b64encode(b"P6 2 2 255 " + bytes(2**20)).decode()
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}]}
+    with_image = [image, {"role": "assistant", "content": "Yes."}, *conversation("b")[1:]]
+    cached(hostler, "a")
+    prompt_tokens = hostler.chat(messages=with_image).json()["usage"]["prompt_tokens"]
+    assert cached(hostler, "a") > 200
+    assert hostler.http.get("/hostler/requests").json()["requests"][-1]["cache_source"] == "memory"
+    unload(hostler)
+    assert cached(hostler, "a", 2) > 200
+    usage = hostler.chat(messages=[*with_image, *conversation("b", 2)[2:]]).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] >= prompt_tokens - 4
 
 
 def flip_a_byte(lab):

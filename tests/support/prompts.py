@@ -2,6 +2,9 @@
 
 from hostler.caches import PromptFingerprint
 from hostler_backends.protocol.request import Kind, Request
+from hostler_backends.protocol.usage import usage_of
+
+ANY_REQUEST = Request(kind=Kind.CHAT)
 
 SYSTEM = {"role": "system", "content": "You are an agent. " * 200}
 
@@ -25,7 +28,7 @@ async def serve(cache, *prompts, tokens=100, may_save=True):
     """Runs one request after another through a prompt cache, and returns the slot numbers that they were given."""
     numbers = []
     for prompt in prompts:
-        async with cache.use(prompt, may_save) as slot:
+        async with cache.use(prompt, ANY_REQUEST, may_save) as slot:
             numbers.append(slot.number)
-            slot.tokens = tokens
+            slot.usage = usage_of(tokens, cached=0, generated=0)
     return numbers

@@ -41,6 +41,14 @@ ON_ONE_THREAD = {
     "mlx-lm": [],
 }
 
+# llama.cpp rounds to 16 bits differently in batches of different sizes, which can change a greedy reply even though
+# the cache is right. So it is run in float32, as MLX runs the miniatures.
+IN_FLOAT32 = {
+    "llama-server": ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"],
+    "llama-cpp-python": ["--type_k", 0, "--type_v", 0, "--flash_attn", "false"],
+    "mlx-lm": [],
+}
+
 # What an older llama-server says of a miniature that it can't load, and what that means.
 _TOO_NEW = {
     "unknown model architecture": "it lacks the architecture",
@@ -61,6 +69,12 @@ def need(engine):
     if not ENGINES[engine].installed(os.environ):
         lacking(f"{engine} is not installed. Run: {ENGINES[engine].install_line()}")
     return engine
+
+
+def need_current_slot_files(engine):
+    """Skips the test on a llama-server whose slot files have no checkpoints, and can't be written with a projector."""
+    if need(engine) == "llama-server" and Build.on_path(os.environ).has_old_slot_files:
+        lacking("the llama-server on PATH is older than 0.3")
 
 
 def model(name):

@@ -12,6 +12,8 @@ from hostler.fleet import Fleet, State, Ticket, roster
 from hostler.fleet import fleet as fleet_module
 from hostler.variants import Variant
 
+from .prompts import ANY_REQUEST
+
 BUDGET = 10
 SWAP_AFTER = 5
 LOAD_SECONDS = 2
@@ -151,7 +153,7 @@ class World:
             return "left"
 
     async def _try(self, ticket, seconds, fails):
-        async with self.fleet.lease(ticket) as grant, grant.worker.cache.use(ticket.fingerprint):
+        async with self.fleet.lease(ticket) as grant, grant.worker.cache.use(ticket.fingerprint, ANY_REQUEST):
             waited = asyncio.get_running_loop().time() - ticket.arrived
             worker = grant.worker
             self.reasons[grant.reason] += 1

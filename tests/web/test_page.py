@@ -1,31 +1,21 @@
 """The live page, in Chromium."""
 
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from support import real
+from support.browser import new_page
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "<img src=x onerror=alert(1)>"
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-expect.set_options(timeout=20_000)
 
 
 @pytest.fixture
 def page():
-    places = ("chromium", "google-chrome", "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome")
-    program = next(filter(None, map(shutil.which, places)), None) or real.lacking("Chromium is not installed")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
-        page = browser.new_page()
-        faults = []
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+    with new_page() as page:
         yield page
-        assert faults == []
 
 
 def test_models_are_loaded_compared_and_unloaded_by_keyboard_and_all_text_stays_text(lab, page):

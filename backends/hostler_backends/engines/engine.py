@@ -25,6 +25,7 @@ from ..protocol.abilities import CONTINUING, Ability
 from ..protocol.request import GENERATING, Json, Request
 from ..protocol.template_rules import TemplateRules
 from .adapter import EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Program
+from .cache_layout import CacheLayout, Rewind
 from .installation import packages_stamp, stamp
 from .simplify import simplify
 from .tool_template import with_tools
@@ -36,16 +37,6 @@ _PROBES = {Task.CHAT: TEXT_PROBE, Task.EMBED: EMBED_PROBE, Task.RERANK: RERANK_P
 _NULL = Raw(b"null")
 
 
-@dataclass(frozen=True)
-class CacheLayout:
-    """How a running engine keeps conversations in its KV cache."""
-
-    slots: int  # How many conversations it keeps.
-    can_save: bool  # It can write a slot to a file and read it back.
-    shares_prefixes: bool = False  # A request can reuse the start of any slot's conversation, not only of its own.
-    pool_tokens: int | None = None  # The size of the KV pool that all slots share, if Hostler must make room in it.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Engine(Program):
     """The adapter for an engine that runs one model file or folder, with settings that Hostler chose."""
@@ -55,6 +46,9 @@ class Engine(Program):
     chat_abilities: ClassVar[frozenset[Ability]]
     # A template is passed in this environment variable, and not as a flag, so that `args` can override it.
     template_variable: ClassVar[str] = "HOSTLER_CHAT_TEMPLATE"
+    # How far back it can cut a conversation of a model that has recurrent layers or sliding windows.
+    rewind_by_checkpoints: ClassVar[Rewind] = Rewind.NEVER
+    checkpoints: ClassVar[int] = 0  # For each slot.
     counts_each_token = True
     renders_prompts = True
 
@@ -168,11 +162,25 @@ class Engine(Program):
 
     def cache_layout(self, concurrency: int) -> CacheLayout:
         """Describes the cache of a worker that says that it runs this many requests at once."""
-        return CacheLayout(slots=concurrency, can_save=True, pool_tokens=self.context)
+        rewind = self.rewind_by_checkpoints if self.needs_checkpoints else Rewind.ANYWHERE
+        return CacheLayout(slots=concurrency, can_save=True, pool_tokens=self.context, rewind=rewind)
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        return any(layer.window or layer.state_values for layer, _ in self.shape.layer_counts)
+
+    def checkpoint_bytes(self, tokens: int, slots: int) -> int:
+        """The size of all the checkpoints of so many slots, which hold so many tokens between them."""
+        return self.checkpoints * kv_cache_bytes(self.shape.bounded, tokens, self._cache_bits, requests=slots)
+
+    @property
+    def _cache_bits(self) -> int | None:
+        """The bits that the KV cache really has, if `kv_bits` changes them."""
+        return self.kv_bits
 
     def saved_bytes(self, tokens: int) -> int:
         """Estimates the size of the file that a slot with this many tokens is saved to."""
-        return kv_cache_bytes(self.shape, tokens, self.kv_bits)
+        return kv_cache_bytes(self.shape, tokens, self._cache_bits) + self.checkpoint_bytes(tokens, slots=1)
 
     def cache_key(self, env: Mapping[str, str]) -> str:
         """Names what a saved KV cache depends on: the weights, the engine and its settings, but not the context."""

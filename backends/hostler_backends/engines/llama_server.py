@@ -16,8 +16,8 @@ from ..models.measurement import NO_ANSWER, Measurement
 from ..models.memory import MIB, Footprint, kv_cache_bytes
 from ..protocol.abilities import CONTINUING, Ability
 from ..protocol.request import Json, Request
+from .cache_layout import CHECKPOINTS, CacheLayout, Rewind
 from .dry_run import lines_of_dry_run
-from .engine import CacheLayout
 from .llama_cpp import BATCH, POOL_STEP, LlamaCppEngine
 from .llama_cpp_report import DRY_RUN_CONTEXT, is_past_report, read_report
 from .llama_server_adapter import LlamaServerAdapter
@@ -25,8 +25,6 @@ from .llama_server_build import Build, examine_build, old_build_notice, program_
 
 _OWN_VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # The starts of the environment variables that configure it.
 _RUNTIME = 90 * MIB
-# Sliding-window and recurrent layers can't be rewound, so it keeps this many earlier states of them for each slot.
-_CHECKPOINTS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +45,8 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         }
     )
     template_variable = "LLAMA_ARG_CHAT_TEMPLATE"
+    rewind_by_checkpoints = Rewind.TO_LAST_USER_MESSAGE
+    checkpoints = CHECKPOINTS
 
     build: Build = Build()  # noqa: RUF009 - frozen
 
@@ -95,8 +95,9 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         return self.parallel if self.build.takes("--kv-unified") else 1
 
     def cache_layout(self, concurrency: int) -> CacheLayout:
-        can_save = self.build.takes("--slot-save-path") and not self.info.projector
-        return replace(super().cache_layout(concurrency), can_save=can_save)
+        is_old = self.build.has_old_slot_files
+        can_save = self.build.takes("--slot-save-path") and not (is_old and self.info.projector)
+        return replace(super().cache_layout(concurrency), can_save=can_save, saves_checkpoints=not is_old)
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:
@@ -110,8 +111,8 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
 
     @property
     def footprint(self) -> Footprint:
-        checkpoint = kv_cache_bytes(self.shape.bounded, self.pool_tokens, self.kv_bits, requests=self.parallel)
-        return self._footprint(_RUNTIME, self.kv_bytes(self.parallel) + _CHECKPOINTS * checkpoint)
+        caches = self.kv_bytes(self.parallel) + self.checkpoint_bytes(self.pool_tokens, self.parallel)
+        return self._footprint(_RUNTIME, caches)
 
     def kv_bytes(self, requests: int) -> int:
         return kv_cache_bytes(self.shape, self.context, self.kv_bits, requests=requests, batch=BATCH, step=POOL_STEP)
@@ -136,7 +137,11 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
             "--parallel": self.concurrency,
             # Its cache of conversations beyond the slots would need twice the KV cache again, whatever its limit.
             "--cache-ram": 0,
-            "--ctx-checkpoints": _CHECKPOINTS,
+            # A user's turn makes three checkpoints, at its message and near its end, which push out all others. A
+            # tool's result makes two. With this spacing, those replace the last two and leave the first, so that a
+            # checkpoint stays just before the last user message however long a tool loop runs.
+            "--ctx-checkpoints": self.checkpoints,
+            "--checkpoint-min-step": self.context,
             "--slot-save-path": Path(address).parent,
         }
         if not self.maps_weights:

@@ -44,6 +44,7 @@ class Build:
     """One build of llama-server. A build whose help is unknown is taken to be current."""
 
     help: str = field(default="", repr=False)
+    has_old_slot_files: bool = False  # They leave out the checkpoints, and can't be written with a projector.
 
     @classmethod
     def on_path(cls, env: Mapping[str, str]) -> "Build":
@@ -54,7 +55,8 @@ class Build:
             if not (runs and "--ctx-size" in output):
                 # Starting it will show what is wrong.
                 return cls()
-            _known_builds[key] = cls(output)
+            version = Version.read(_ask("--version", env)[1])
+            _known_builds[key] = cls(output, has_old_slot_files=bool(version and version.loses_checkpoints))
         return _known_builds[key]
 
     def takes(self, flag: str) -> bool:
@@ -146,6 +148,7 @@ def _costs_of_age(version: Version, build: Build) -> list[str]:
         costs += ["it refuses `n` above 1", "a reasoning model's reply is not resumed after a crash"]
     if version.loses_checkpoints:
         costs.append("after a restart, hybrid models such as Qwen3.5 read a saved conversation again")
+        costs.append("a model with a projector saves no conversations")
         costs.append("it can't load the newest architectures")
     return costs
 

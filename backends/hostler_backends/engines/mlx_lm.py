@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
@@ -16,14 +16,14 @@ from ..models.measurement import NO_ANSWER, Attention, Measurement
 from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
 from ..protocol.abilities import Ability
 from ..protocol.request import Request
+from .cache_layout import CHECKPOINTS, CacheLayout, Rewind
 from .dry_run import lines_of_dry_run
-from .engine import CacheLayout, PythonEngine
+from .engine import PythonEngine
 from .installation import dotted, package_version, package_versions, pip_install
 from .mlx_wheels import why_no_mlx_wheel
 
 _LARGEST_FUSED_HEAD = 128  # For larger attention heads, Metal holds all the scores of a prefill step, as a CPU does.
 _LEAST_SLOTS = 10
-_ENTRIES_PER_SLOT = 3  # mlx-lm may keep a conversation's cache as it was after the system, user and reply parts.
 _CACHE_STEP = 256  # A cache grows by this many tokens at a time.
 _RUNTIME = 170 * MIB
 _VOCABULARY_BYTES = 1500  # For each token of the vocabulary.
@@ -38,6 +38,8 @@ class MlxLm(PythonEngine):
     format = Format.MLX
     tasks = frozenset({Task.CHAT})
     chat_abilities = PythonEngine.chat_abilities | {Ability.IMAGES, Ability.XTC}
+    rewind_by_checkpoints = Rewind.TO_SYSTEM_PROMPT
+    checkpoints = CHECKPOINTS
 
     @classmethod
     def installed(cls, env: Mapping[str, str]) -> bool:
@@ -82,7 +84,7 @@ class MlxLm(PythonEngine):
         return NO_ANSWER
 
     def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
-        if self.kv_bits in (4, 8) and not self._quantized_bits:
+        if self.kv_bits in (4, 8) and not self._cache_bits:
             return self, "mlx-lm can't quantise a sliding window's cache, so `kv_bits` has no effect."
         return self, None
 
@@ -103,15 +105,14 @@ class MlxLm(PythonEngine):
     def concurrency(self) -> int:
         # It doesn't batch with a quantised cache or a draft model. Some kinds of cache can't be batched either, but
         # only a running worker knows which.
-        if self._quantized_bits or any(word.startswith(("--kv-bits", "--draft-model")) for word in self.args):
+        if self._cache_bits or any(word.startswith(("--kv-bits", "--draft-model")) for word in self.args):
             return 1
         return self.parallel
 
     def cache_layout(self, concurrency: int) -> CacheLayout:
-        return CacheLayout(slots=max(concurrency, _LEAST_SLOTS), can_save=True, shares_prefixes=True)
-
-    def saved_bytes(self, tokens: int) -> int:
-        return self._bytes_of(tokens, requests=1)
+        # A slot costs nothing but its tokens, unless it has a recurrent state or a window, and checkpoints of them.
+        slots = concurrency if self.needs_checkpoints else max(concurrency, _LEAST_SLOTS)
+        return replace(super().cache_layout(slots), shares_prefixes=True)
 
     def kv_bytes(self, requests: int) -> int:
         return self._bytes_of(self.context, requests)
@@ -137,16 +138,15 @@ class MlxLm(PythonEngine):
             "--buffer-cache": _BUFFER_CACHE,
             "--cache-bytes": self._cache_bytes,
             "--shared-step-size": max(self._prefill_step // 4, 1),
-            "--prompt-cache-size": _ENTRIES_PER_SLOT * self.cache_layout(self.concurrency).slots,
         }
-        if self._quantized_bits:
-            flags["--kv-bits"] = self._quantized_bits
+        if self._cache_bits:
+            flags["--kv-bits"] = self._cache_bits
             flags["--quantized-kv-start"] = 0
         words = [str(word) for flag_and_value in flags.items() for word in flag_and_value]
         return [*self.worker_command("mlx_worker"), *words, *self.args]
 
     @property
-    def _quantized_bits(self) -> int | None:
+    def _cache_bits(self) -> int | None:
         """The bits of the KV cache, if it is quantised. With a sliding window it can't be: every request would fail."""
         has_window = any(layer.window for layer, _ in self.shape.layer_counts)
         return self.kv_bits if self.kv_bits in (4, 8) and not has_window else None
@@ -154,7 +154,7 @@ class MlxLm(PythonEngine):
     @property
     def _has_fused_attention(self) -> bool:
         """Whether attention runs without holding its scores in memory."""
-        return self.gpu is Gpu.METAL and not self._quantized_bits and self._attention.head_size <= _LARGEST_FUSED_HEAD
+        return self.gpu is Gpu.METAL and not self._cache_bits and self._attention.head_size <= _LARGEST_FUSED_HEAD
 
     @property
     def _prefill_step(self) -> int:
@@ -183,11 +183,12 @@ class MlxLm(PythonEngine):
 
     @property
     def _cache_bytes(self) -> int:
-        """The memory for all KV caches, running and kept. mlx_pool.py says why it is two pools."""
+        """The memory for all KV caches, running and kept, and their checkpoints. mlx_pool.py explains the pools."""
         # Each request's cache grows in steps, and a sliding window holds a step of prefill on top of its size.
         pool = self._bytes_of(self.context + _CACHE_STEP * self.concurrency, self.concurrency, self._prefill_step)
-        return pool + self._bytes_of(self.context + _CACHE_STEP, 1, self._prefill_step)
+        second_pool = self._bytes_of(self.context + _CACHE_STEP, 1, self._prefill_step)
+        return pool + second_pool + self.checkpoint_bytes(self.context, self.concurrency)
 
     def _bytes_of(self, tokens: int, requests: int, batch: int = 0) -> int:
         # Its quantised cache has a 16-bit scale and bias for each 64 values, which is as much as llama.cpp's scales.
-        return kv_cache_bytes(self.shape, tokens, self._quantized_bits, requests=requests, batch=batch)
+        return kv_cache_bytes(self.shape, tokens, self._cache_bits, requests=requests, batch=batch)

@@ -33,9 +33,10 @@ class EngineApi:
         return slots if isinstance(slots, int) and slots > 0 else None
 
     async def count_tokens(self, body: Json) -> int | None:
-        """Returns the tokens in a chat's prompt, by the engine's template and tokenizer, or None if it doesn't say."""
-        prompt = (await self.ask("/apply-template", body)).get("prompt")
-        if prompt is None:
+        """Returns the tokens in a prompt, by the engine's template and tokenizer, or None if it can't tell."""
+        rendered = await self.ask("/apply-template", body) if "messages" in body else body
+        prompt = rendered.get("prompt")
+        if not isinstance(prompt, str):
             return None
         tokens = (await self.ask("/tokenize", {"content": prompt, "add_special": True})).get("tokens")
         return len(tokens) if isinstance(tokens, list) else None
@@ -67,5 +68,5 @@ class EngineApi:
         await self.ask(f"/slots/{slot}?action=restore", {"filename": filename})
 
     async def erase_slot(self, slot: int) -> None:
-        """Empties a slot. Only llama-server has this route, and only it needs one, to make room in its KV pool."""
+        """Empties a slot, to make room in the KV pool."""
         await self.ask(f"/slots/{slot}?action=erase", {})

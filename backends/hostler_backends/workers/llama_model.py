@@ -26,7 +26,7 @@ _MAX_TOKEN_BYTES = 1024
 
 
 class LlamaModel:
-    """Implements `LoadedModel`. It has one slot, so `save` and `restore` ignore which slot is named."""
+    """Implements `LoadedModel`. It has one slot, so it ignores which slot is named."""
 
     concurrency = 1
 
@@ -73,6 +73,9 @@ class LlamaModel:
         llama.n_tokens = count.value
         llama.input_ids[: count.value] = tokens[: count.value]
         return count.value
+
+    def erase(self, slot: int) -> None:
+        self._llama.reset()
 
     def render(self, body: Body) -> str:
         prompt, _ = self._chat_prompt(body)

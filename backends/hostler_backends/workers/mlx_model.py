@@ -1,18 +1,22 @@
 """A model on mlx-lm, whose generation thread batches the requests and keeps the KV caches (see mlx_seams.py)."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from mlx_lm import server
+from mlx_lm.models.cache import make_prompt_cache
 
 from .call_syntax import CallSyntax
 from .chat import CHATML, Chat
 from .constraint import Constraint, constraint_for, is_constrained, requiring_llguidance
+from .forks import forks_of_chat, forks_of_text
 from .markup import NORMAL, Markup, Reasoning, ReplyStart, markup_of
+from .mlx_layers import needs_checkpoints
 from .mlx_sampling import make_logits_processors, make_sampler
 from .mlx_seams import GenerationThread, Submission, Tokenize, is_prefill_progress
+from .mlx_slots import Turn
 from .model import Body, ChoiceRequest, Generation, Step, Steps, unsupported
 
 
@@ -22,8 +26,6 @@ class MlxModel:
     def __init__(self, thread: GenerationThread, context: int) -> None:
         self.thread = thread
         self.context = context
-        # mlx-lm has no slots, and finds a KV cache by its tokens. So a slot is only the last prompt that named it.
-        self.slot_prompts: dict[int, list[int]] = {}
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -48,10 +50,19 @@ class MlxModel:
             return LLTokenizer(tokenizer_json, eos_token=list(self.tokenizer.eos_token_ids))
 
     def save(self, slot: int, file: Path) -> int:
-        return self.thread.save(self.slot_prompts.get(slot, []), file)
+        return int(self.thread.run_on_thread(lambda: self.thread.slots.save(slot, file)))
 
     def restore(self, slot: int, file: Path) -> int:
-        return self.thread.restore(file)
+        return int(self.thread.run_on_thread(lambda: self.thread.slots.restore(slot, file)))
+
+    def erase(self, slot: int) -> None:
+        self.thread.run_on_thread(lambda: self.thread.slots.erase(slot))
+
+    @cached_property
+    def takes_checkpoints(self) -> bool:
+        provider = self.thread.model_provider
+        # mlx-lm drafts only for a model that can be rewound.
+        return provider.draft_model is None and needs_checkpoints(make_prompt_cache(provider.model))
 
     def render(self, body: Body) -> str:
         chat = Chat(body, self.markup)
@@ -91,6 +102,7 @@ class _Choice:
         self._chat = chat
         self._generation = Generation(prompt_tokens=0, start=ReplyStart())  # `_prepare` fills it in
         self._constraint: Constraint | None = None
+        self._chat_tokenizer: _ChatTokenizer | None = None
         self._closed = False
 
     def start(self) -> Generation:
@@ -117,9 +129,9 @@ class _Choice:
         prompt, *_, images = tokenized
         self._generation.prompt_tokens = len(prompt)
         submission.max_tokens = request.max_tokens(prompt, model.context)
-        # The cache of a prompt with images is not kept under its tokens, so `save` couldn't find it.
-        if "id_slot" in request.body and images is None:
-            model.slot_prompts[request.body["id_slot"]] = list(prompt)
+        # mlx-lm puts images in only as it reads a prompt by itself.
+        forks = self._forks(len(prompt)) if model.takes_checkpoints and images is None else []
+        submission.turn = Turn(request.body.get("id_slot"), forks)
 
         self._constraint = constraint_for(model, request.body, self._generation.start)
         if self._constraint and model.thread.model_provider.draft_model:
@@ -138,9 +150,15 @@ class _Choice:
             return tokenize(tokenizer, server.CompletionRequest("text", self._request.body["prompt"], [], None, None))
         submission.chat_template_kwargs = chat.variables
         chat_tokenizer = _ChatTokenizer(tokenizer, chat)
+        self._chat_tokenizer = chat_tokenizer
         tokenized = tokenize(chat_tokenizer, server.CompletionRequest("chat", "", chat.messages, chat.tools, None))
         self._generation.start = chat_tokenizer.reply_start
         return tokenized
+
+    def _forks(self, prompt_tokens: int) -> list[int]:
+        if self._chat_tokenizer is None:
+            return forks_of_text(prompt_tokens)
+        return self._chat_tokenizer.forks(prompt_tokens)
 
     def _steps(self, submission: Submission) -> Steps:
         """Turns the generation thread's responses into steps."""
@@ -149,7 +167,7 @@ class _Choice:
             while (response := submission.responses.get()) is not None:
                 if isinstance(response, Exception):
                     raise response
-                self._generation.cached_tokens = max(submission.context.prompt_cache_count, 0)  # -1 until it is known
+                self._generation.cached_tokens = submission.turn.cached_tokens
                 if is_prefill_progress(response):
                     yield None
                 else:
@@ -189,7 +207,10 @@ class _ChatTokenizer:
     def __init__(self, tokenizer: Any, chat: Chat) -> None:
         self._tokenizer = tokenizer
         self._chat = chat
-        self.reply_start = ReplyStart()  # it is set when the prompt is rendered
+        # These are set when the prompt is rendered.
+        self.reply_start = ReplyStart()
+        self._prompt = ""
+        self._variables: Body = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
@@ -203,7 +224,17 @@ class _ChatTokenizer:
         # mlx-lm also renders the system messages alone, without a generation prompt, to find where they end.
         if add_generation_prompt:
             text, self.reply_start = self._chat.finish_prompt(text)
-        return self._tokenizer.encode(text, add_special_tokens=False) if tokenize else text
+            self._prompt = text
+            self._variables = variables
+        return self._encode(text) if tokenize else text
+
+    def forks(self, prompt_tokens: int) -> list[int]:
+        """Returns the places in the rendered prompt that are worth a checkpoint."""
+        render = partial(self.apply_chat_template, add_generation_prompt=False, tokenize=False, **self._variables)
+        return forks_of_chat(self._chat.messages, self._prompt, prompt_tokens, render, self._encode)
+
+    def _encode(self, text: str) -> Any:
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
 
 def _markup_of(tokenizer: Any) -> Markup:

@@ -9,21 +9,22 @@ they share one, by these rules:
 4. If replies outgrow the pool, only the oldest request goes on, and the others wait for it to end.
 
 Under the last rule, those that wait hold less than one pool, and the oldest holds at most another. So a worker has
-memory for two. Whatever the running requests leave of that holds the caches of past prompts.
+memory for two. Whatever the running requests leave of that holds the slots of mlx_slots.py.
 """
 
 import copy
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Protocol
+from itertools import chain, pairwise
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.generate import PromptProcessingBatch
 from mlx_lm.models.cache import make_prompt_cache
 
 from .mlx_layers import Cache, counters_of, settle
+from .mlx_slots import Slots, Turn, bytes_of, note_checkpoint
 
 Batch = Any  # mlx-lm's `PromptProcessingBatch` or `GenerationBatch`.
 Progress = PromptProcessingBatch.Response
@@ -37,23 +38,16 @@ class PoolLimits:
     shared_step_size: int  # The same while other requests decode, because they wait for each step.
 
 
-class KeptCaches(Protocol):
-    """The caches of past prompts, which share their memory with the running requests."""
-
-    def keep(self, tokens: list[int], cache: Cache) -> None: ...
-
-    def make_room(self, running_bytes: int) -> None:
-        """Drops caches until the rest fit beside so many bytes of running requests."""
-
-
 @dataclass(eq=False)
 class _Prefill:
     """A request whose prompt is being read."""
 
     batch: Batch  # It holds only this request.
-    segments: deque[list[int]]  # What is left to read, but for the last token. mlx-lm keeps the cache after each.
-    last_token: int  # Reading it gives the reply's first token, so it is the first step of decoding.
-    prompt_tokens: int
+    prompt: list[int]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt)
 
     @property
     def uid(self) -> int:
@@ -63,10 +57,11 @@ class _Prefill:
 class TokenPool:
     """The running requests. mlx-lm's server calls all its public methods but `has_room`, and decides their form."""
 
-    def __init__(self, model: Any, limits: PoolLimits, kept: KeptCaches) -> None:
+    def __init__(self, model: Any, limits: PoolLimits, slots: Slots) -> None:
         self._model = model
         self._limits = limits
-        self._kept = kept
+        self._slots = slots
+        self._turns: dict[int, Turn] = {}  # By uid.
         self._prefills: deque[_Prefill] = deque()  # In the order of their turns.
         self._decoding: list[Batch] = []
         self._next_uid = 0  # So the oldest request has the lowest uid.
@@ -78,19 +73,17 @@ class TokenPool:
         return len(uids) < self._limits.requests and self._tokens_held() + prompt_tokens <= self._limits.tokens
 
     def insert_segments(
-        self, segments: list[list[list[int]]], caches: list[Cache | None], all_tokens: list[list[int]], **options: Any
+        self, segments: list[list[list[int]]], caches: list[Turn], all_tokens: list[list[int]], **options: Any
     ) -> list[int]:
-        """Adds one request. Each argument is a list of one, and `all_tokens` has those that its cache holds."""
+        """Adds one request. Each argument is a list of one. `all_tokens` are cached, and `segments` are the rest."""
         uid = self._next_uid
         self._next_uid += 1
-        unread = [segment for segment in segments[0] if segment]
-        prompt_tokens = len(all_tokens[0]) + sum(map(len, unread))
-        *rest, last_token = unread.pop()
-        if rest:
-            unread.append(rest)
-        cache = caches[0] or make_prompt_cache(self._model)
+        (turn,) = caches
+        prompt = [*all_tokens[0], *chain.from_iterable(segments[0])]
+        cache = turn.take_cache() or make_prompt_cache(self._model)
         batch = PromptProcessingBatch(self._model, [uid], [cache], all_tokens, self._limits.step_size, **options)
-        self._prefills.append(_Prefill(batch, deque(unread), last_token, prompt_tokens))
+        self._turns[uid] = turn
+        self._prefills.append(_Prefill(batch, prompt))
         return [uid]
 
     def next(self) -> tuple[list[Any], list[Any]]:
@@ -128,24 +121,26 @@ class TokenPool:
 
     def remove(self, uids: Collection[int]) -> None:
         """Removes cancelled or stopped requests, but keeps their caches in case a client sends one again."""
-        taken = list(self.extract_cache(uids).values())
+        taken = self.extract_cache(uids)
+        turns = {uid: self._turns.pop(uid) for uid in set(uids) if uid in self._turns}
         self._prefills = deque(each for each in self._prefills if each.uid not in uids)
         for batch in self._decoding:
             staying = [index for index, uid in enumerate(batch.uids) if uid not in uids]
             if len(staying) < len(batch):
                 batch.filter(staying)
         self._decoding = [batch for batch in self._decoding if batch.uids]
-        settle([cache for cache, _ in taken] + [batch.prompt_cache for batch in self._decoding])
+        settle([cache for cache, _ in taken.values()] + [batch.prompt_cache for batch in self._decoding])
         self._make_room()
-        for cache, tokens in taken:
-            self._kept.keep(tokens, cache)
+        for uid, (cache, tokens) in taken.items():
+            self._slots.keep(turns[uid], tokens, cache)
 
     def close(self) -> None:
         """The server calls this once the pool is empty, so there is nothing to free."""
 
     @property
     def prompt_cache_nbytes(self) -> int:
-        return sum(layer.nbytes for batch in self._batches() for layer in batch.prompt_cache)
+        checkpoints = [each for turn in self._turns.values() for each in turn.checkpoints.values()]
+        return bytes_of(*(batch.prompt_cache for batch in self._batches()), *checkpoints)
 
     def _read(self, prefill: _Prefill, step_size: int) -> Any:
         """Reads the next part of a prompt. At its end, the request begins to decode."""
@@ -153,28 +148,33 @@ class TokenPool:
         self._prefills.remove(prefill)
         # Its cache may be a copy of a kept one, which must be made before the step's own arrays take memory.
         settle([prefill.batch.prompt_cache])
-        if not prefill.segments:
-            self._decoding.append(prefill.batch.generate([[prefill.last_token]]))
-            return Progress(uid, (prefill.prompt_tokens, prefill.prompt_tokens), True, True)
+        start = len(prefill.batch.tokens[0])
+        # Reading the last token gives the reply's first, so it is the first step of decoding.
+        last = prefill.prompt_tokens - 1
+        if start == last:
+            self._decoding.append(prefill.batch.generate([prefill.prompt[last:]]))
+            return Progress(uid, (prefill.prompt_tokens, prefill.prompt_tokens), False, True)
 
-        segment = prefill.segments.popleft()
-        ends_segment = len(segment) <= step_size
-        if not ends_segment:
-            prefill.segments.appendleft(segment[step_size:])
-        prefill.batch.prompt([segment[:step_size]])
+        turn = self._turns[uid]
+        end = min(start + step_size, last, *(fork for fork in turn.forks if fork > start))
+        prefill.batch.prompt([prefill.prompt[start:end]])
         self._prefills.append(prefill)
+        if end in turn.forks:
+            note_checkpoint(turn, end, prefill.batch.extract_cache(0))
         self._make_room()
-        return Progress(uid, (len(prefill.batch.tokens[0]), prefill.prompt_tokens), ends_segment, False)
+        return Progress(uid, (end, prefill.prompt_tokens), False, False)
 
     def _decode(self, batch: Batch) -> list[Any]:
         tokens: list[Any] = batch.next()
         # mlx-lm adds to each layer's counters at every step, but a hybrid model reads only one layer's. The others
         # would grow into chains of unevaluated nodes, until Metal refused to allocate any more buffers.
         mx.async_eval(counters_of(batch.prompt_cache))
-        finished = [token.prompt_cache for token in tokens if token.finish_reason]
+        finished = [(token, self._turns.pop(token.uid)) for token in tokens if token.finish_reason]
         if finished:
-            settle([*finished, batch.prompt_cache])
+            settle([*(token.prompt_cache for token, _ in finished), batch.prompt_cache])
             self._make_room()
+        for token, turn in finished:
+            self._slots.keep(turn, token.all_tokens, token.prompt_cache)
         return tokens
 
     def _regroup(self) -> None:
@@ -201,7 +201,7 @@ class TokenPool:
         settle([batch.prompt_cache])
 
     def _make_room(self) -> None:
-        self._kept.make_room(self.prompt_cache_nbytes)
+        self._slots.make_room(self.prompt_cache_nbytes)
 
     def _batches(self) -> list[Batch]:
         return [*self._decoding, *(prefill.batch for prefill in self._prefills)]

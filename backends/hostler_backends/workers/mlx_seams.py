@@ -19,24 +19,28 @@ mlx-lm 0.32 has no hooks, so Hostler overrides or replaces the names in `_SEAMS`
     _next_request               to hold requests back until the pool has room, and to save and restore KV caches
     _serve_single               to know which requests are served outside a batch
     BatchGenerator              to run the requests in one pool of tokens, as mlx_pool.py explains
+    prompt_cache                to keep conversations in slots, with checkpoints, as mlx_slots.py explains
 """
 
-import json
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from queue import SimpleQueue
 from threading import Event
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm import server
-from mlx_lm.models.cache import can_trim_prompt_cache, load_prompt_cache, save_prompt_cache
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
 
 from .mlx_layers import Cache
 from .mlx_pool import PoolLimits, TokenPool
+from .mlx_sampling import LogitsProcessor
+from .mlx_slots import Slots, Turn, note_checkpoint
+from .model import PENALTY_WINDOW
 
 _SEAMS = {
     server: ("_make_sampler", "_make_logits_processors", "BatchGenerator"),
@@ -67,7 +71,7 @@ class Submission:
     """One request to the generation thread. To mlx-lm it is both the request's arguments and its response queue.
 
     `prepare` runs on the generation thread in place of `_tokenize`, and must return what that returns. It also sets
-    `max_tokens`, `chat_template_kwargs`, `sampler` and `logits_processors`.
+    `turn`, `max_tokens`, `chat_template_kwargs`, `sampler` and `logits_processors`.
     """
 
     def __init__(
@@ -78,6 +82,7 @@ class Submission:
         self.responses: SimpleQueue[Any] = SimpleQueue()
         self.context: Any = None  # its `GenerationContext`, once it is accepted
         self.tokenized: Any = None  # what `prepare` returned
+        self.turn = Turn()
         self.is_unbatched = False
         self.sampler: Any = None
         self.logits_processors: Any = None
@@ -110,12 +115,16 @@ def is_prefill_progress(response: Any) -> bool:
     return isinstance(response, tuple)
 
 
+def _after_tokens(earlier: mx.array, processor: LogitsProcessor, tokens: mx.array, logits: mx.array) -> Any:
+    return processor(mx.concatenate([earlier, tokens]), logits)
+
+
 @dataclass
 class _CacheTask:
-    """A save or a restore that waits in the queue of requests. Its result is a count of tokens."""
+    """A save, a restore or an erase that waits in the queue of requests."""
 
-    function: Callable[[], int]
-    result: Future[int] = field(default_factory=Future)
+    function: Callable[[], Any]
+    result: Future[Any] = field(default_factory=Future)
 
     def run(self) -> None:
         try:
@@ -124,47 +133,37 @@ class _CacheTask:
             self.result.set_exception(error)
 
 
-class _PromptCaches(server.LRUPromptCache):  # type: ignore[misc]
-    """mlx-lm's store of KV caches, each under the tokens that it holds."""
+class _CacheHooks(server.LRUPromptCache):  # type: ignore[misc]
+    """Stands in for mlx-lm's store of KV caches. It stays empty, and passes the two calls that matter on."""
 
-    def __init__(self, provider: Any, cache_bytes: int) -> None:
-        """`cache_bytes` is for these caches and those of the running requests together."""
-        super().__init__(provider.cli_args.prompt_cache_size, cache_bytes)
-        self._provider = provider
-        self.cache_bytes = cache_bytes
+    def __init__(self, fetch: Callable[[list[int]], Any], insert: Callable[[list[int], Cache], None]) -> None:
+        super().__init__()
+        self._fetch = fetch
+        self._insert = insert
 
-    def keep(self, tokens: list[int], cache: Cache) -> None:
-        self.insert_cache(self._provider.model_key, list(tokens), cache)
+    def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> Any:
+        return self._fetch(tokens)
 
-    def make_room(self, running_bytes: int) -> None:
-        self.max_bytes = max(self.cache_bytes - running_bytes, 0)
-        self.trim_to(n_bytes=self.max_bytes)
-
-    def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
-        """The best cache for a prompt, and the tokens that are left to read, of which there is always at least one.
-
-        mlx-lm leaves none when a cache holds exactly the prompt, and its generation thread then dies.
-        """
-        cache, unread = super().fetch_nearest_cache(model, tokens)
-        if unread:
-            return cache, unread
-        cache, unread = super().fetch_nearest_cache(model, tokens[:-1])
-        return cache, unread + tokens[-1:]
+    def insert_cache(self, model: Any, tokens: list[int], cache: Cache, **options: Any) -> None:
+        self._insert(tokens, cache)
 
 
 class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
     """mlx-lm's `ResponseGenerator` with Hostler's changes. A process can have only one, since it patches mlx-lm."""
 
+    _current: Submission  # The request that was last prepared. mlx-lm asks for its cache right afterwards.
+
     def __init__(self, provider: Any, limits: PoolLimits, cache_bytes: int) -> None:
         """Starts the thread, which begins by loading the model. `cache_bytes` is for all KV caches together."""
         self.loaded = Event()
+        self.slots = Slots(cache_bytes)  # Other threads reach it only through `run_on_thread`.
         self._limits = limits
         self._pool: TokenPool | None = None
         self._waiting: deque[Any] = deque()  # The requests that the pool has had no room for, oldest first.
         server._make_sampler = lambda submission, tokenizer: submission.sampler
         server._make_logits_processors = lambda submission: submission.logits_processors
         server.BatchGenerator = self._new_pool
-        super().__init__(provider, _PromptCaches(provider, cache_bytes))
+        super().__init__(provider, _CacheHooks(self._begin_turn, self._end_turn))
         self._time_budget = server.TimeBudget(_BATCH_SECONDS)
 
     # These are called from the HTTP server's threads.
@@ -181,15 +180,7 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
         request = server.CompletionRequest("chat", "", messages, None, None)
         self.requests.put((submission, request, submission))
 
-    def save(self, prompt: list[int], file: Path) -> int:
-        """Writes the KV cache that this prompt left behind, and returns its count of tokens: 0 if it is gone."""
-        return self._run_on_thread(lambda: self._save(prompt, file))
-
-    def restore(self, file: Path) -> int:
-        """Adds a saved KV cache to those that are kept, and returns its count of tokens."""
-        return self._run_on_thread(lambda: self._restore(file))
-
-    def _run_on_thread(self, function: Callable[[], int]) -> int:
+    def run_on_thread(self, function: Callable[[], Any]) -> Any:
         """Has the generation thread call a function, and waits for it. No other thread may touch the KV caches."""
         task = _CacheTask(function)
         self.requests.put(task)
@@ -198,7 +189,7 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
     # These run on the generation thread.
 
     def _new_pool(self, model: Any, **mlx_options: Any) -> TokenPool:
-        self._pool = TokenPool(model, self._limits, self.prompt_cache)
+        self._pool = TokenPool(model, self._limits, self.slots)
         return self._pool
 
     def _next_request(self, timeout: float | None = None) -> Any:
@@ -230,6 +221,7 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
         def tokenize(tokenizer: Any, request: Any) -> Any:
             return mlx_tokenize(tokenizer, request, submission)
 
+        self._current = submission
         if submission.tokenized is None:
             submission.tokenized = submission.prepare(submission, tokenize)
         return submission.tokenized
@@ -238,39 +230,50 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
         submission, _, _ = request
         submission.is_unbatched = True
         # Its cache grows unwatched, up to a whole context, which is half of the memory for caches.
-        self.prompt_cache.make_room(self.prompt_cache.cache_bytes // 2)
+        self.slots.make_room(self.slots.cache_bytes // 2)
         super()._serve_single(request, stream)
 
-    def _save(self, prompt: list[int], file: Path) -> int:
-        tokens = self._tokens_to_save(prompt)
-        if tokens:
-            save_prompt_cache(str(file), self._cache_of(tokens), {"tokens": json.dumps(tokens)})
-        return len(tokens)
+    def _begin_turn(self, prompt: list[int]) -> tuple[Any, list[int]]:
+        """Returns the KV cache for the request that was last prepared, and the tokens that are left to read.
 
-    def _tokens_to_save(self, prompt: list[int]) -> list[int]:
-        """The tokens of the kept cache that best stands for a prompt's conversation. They are empty if there is none.
-
-        mlx-lm keeps a cache under the prompt and its reply together, and may also keep some under prefixes of it.
+        For a batch, mlx-lm only hands the cache to the pool, so the pool gets the whole turn in its place.
         """
-        found = self.prompt_cache._trie.search(self.model_provider.model_key, prompt)
-        if found.exact:
-            return list(found.exact)
-        prefix = found.shorter or []
-        # A longer cache that shares only a little of the prompt belongs to another conversation.
-        if not found.longer or found.common_prefix <= len(prompt) // 2:
-            return prefix
-        # A template may rewrite the reply in the next prompt, and a cache that holds the reply must then be rewound.
-        # If it can't be, the cache from before the reply is of more use.
-        if prefix and not can_trim_prompt_cache(self._cache_of(found.longer)):
-            return prefix
-        return list(found.longer)
+        turn = self._current.turn
+        self.slots.begin(turn, prompt)
+        if not self._current.is_unbatched:
+            return turn, prompt[turn.cached_tokens :]
+        cache = turn.take_cache()
+        position = turn.cached_tokens
+        # Outside a batch, mlx-lm reads a prompt without a stop. So all before the last fork is read here.
+        for fork in turn.forks:
+            if fork > position:
+                cache = cache or make_prompt_cache(self.model_provider.model)
+                self._read_alone(prompt[position:fork], cache)
+                note_checkpoint(turn, fork, cache)
+                position = fork
+        # Here a processor is shown only the tokens that mlx-lm reads, so a penalty would depend on what was cached.
+        earlier = mx.array(self._current.tokenized[0][:position][-PENALTY_WINDOW:], mx.uint32)
+        processors = self._current.logits_processors
+        processors[:] = [partial(_after_tokens, earlier, processor) for processor in processors]
+        return cache, prompt[position:]
 
-    def _cache_of(self, tokens: list[int]) -> Any:
-        return self.prompt_cache._trie.get(self.model_provider.model_key, tokens).prompt_cache
+    def _read_alone(self, tokens: list[int], cache: Cache) -> None:
+        options = self.cli_args
+        steps = generate_step(
+            mx.array(tokens),
+            self.model_provider.model,
+            max_tokens=0,
+            prompt_cache=cache,
+            prefill_step_size=options.prefill_step_size,
+            kv_bits=options.kv_bits,
+            kv_group_size=options.kv_group_size,
+            quantized_kv_start=options.quantized_kv_start,
+            prompt_progress_callback=lambda *progress: self._current.put(progress),
+        )
+        next(steps, None)
 
-    def _restore(self, file: Path) -> int:
-        cache, metadata = load_prompt_cache(str(file), return_metadata=True)
-        mx.eval([layer.state for layer in cache])  # MLX loads lazily, and the file may be removed after this call
-        tokens = json.loads(metadata["tokens"])
-        self.prompt_cache.keep(tokens, cache)
-        return len(tokens)
+    def _end_turn(self, tokens: list[int], cache: Cache) -> None:
+        """Keeps the cache of a request that was served outside a batch. The pool keeps those of its own requests."""
+        if self._current.is_unbatched:
+            self.slots.make_room(running_bytes=0)
+            self.slots.keep(self._current.turn, tokens, cache)

@@ -142,6 +142,9 @@ class LoadedModel(Protocol):
     def restore(self, slot: int, file: Path) -> int:
         """Loads a KV cache that `save` wrote, and returns its count of tokens."""
 
+    def erase(self, slot: int) -> None:
+        """Forgets the KV cache of the last request with this `id_slot`."""
+
     def render(self, body: Body) -> str:
         """The prompt that its chat template makes of a chat request."""
 

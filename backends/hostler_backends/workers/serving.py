@@ -5,7 +5,7 @@ It answers these routes of llama-server's:
     GET   /health, /props
     POST  /v1/chat/completions, /v1/completions, /v1/embeddings
     POST  /apply-template, /tokenize
-    POST  /slots/N?action=save, /slots/N?action=restore
+    POST  /slots/N?action=save, /slots/N?action=restore, /slots/N?action=erase
 
 Its only client is Hostler, which always asks for a stream, and cancels a request by hanging up.
 """
@@ -29,7 +29,7 @@ from typing import Any
 from .model import Body, ChoiceRequest, Generation, LoadedModel, RequestError, unsupported
 from .reply import Reply
 
-_SLOT_ROUTE = re.compile(r"/slots/(?P<slot>\d+)\?action=(?P<action>save|restore)")
+_SLOT_ROUTE = re.compile(r"/slots/(?P<slot>\d+)\?action=(?P<action>save|restore|erase)")
 
 
 class Server(ThreadingUnixStreamServer):
@@ -90,7 +90,7 @@ class Handler(BaseHTTPRequestHandler):
             self._send_json(200, {"tokens": self._model.tokenize(body["content"])})
         elif match := _SLOT_ROUTE.fullmatch(self.path):
             with self._lock:
-                self._save_or_restore(int(match["slot"]), match["action"], body["filename"])
+                self._act_on_slot(int(match["slot"]), match["action"], body)
         elif self.path == "/v1/embeddings":
             with self._lock:
                 self._send_json(200, _embeddings(self._model, body))
@@ -98,9 +98,13 @@ class Handler(BaseHTTPRequestHandler):
             with self._lock:
                 self._stream_completion(body, is_chat=self.path == "/v1/chat/completions")
 
-    def _save_or_restore(self, slot: int, action: str, filename: str) -> None:
-        """Saves a slot's KV cache to a file in the socket's folder, or restores it from one."""
-        file = Path(str(self.server.server_address)).with_name(filename)
+    def _act_on_slot(self, slot: int, action: str, body: Body) -> None:
+        """Erases a slot's KV cache, saves it to a file in the socket's folder, or restores it from one."""
+        if action == "erase":
+            self._model.erase(slot)
+            self._send_json(200, {})
+            return
+        file = Path(str(self.server.server_address)).with_name(body["filename"])
         if action == "save":
             self._send_json(200, {"n_saved": self._model.save(slot, file)})
         else:

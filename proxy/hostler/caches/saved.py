@@ -1,13 +1,17 @@
 """The saved caches as the event loop uses them. The store's disk work runs in threads, and its notes stay in memory."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from .fingerprint import PromptFingerprint
 from .store import Entry, Store, key_of
 
+PRECAUTION_BYTES_PER_HOUR = 16 * 2**30
+_PRECAUTION_SAVINGS_SECONDS = 15 * 60  # An unused allowance adds up for this long.
 _SETTLE_SECONDS = 30
 
 _Index = dict[int | None, list[Entry]]
@@ -15,13 +19,20 @@ _Index = dict[int | None, list[Entry]]
 
 
 class SavedCaches:
-    """The saved caches of all of one Hostler's workers."""
+    """The saved caches of all of one Hostler's workers.
+
+    A cache can be restored as soon as its engine has written it. Its checksum and its note follow in the background.
+    """
 
     def __init__(self) -> None:
+        self.written_bytes = 0
         self._store = Store()
-        # Each change has its cache key. They outlast their workers, so that a swap needn't wait for a checksum.
-        self._pending_changes: dict[asyncio.Task[None], str] = {}
-        self._entries: dict[str, asyncio.Task[_Index]] = {}  # By cache key.
+        self._indexes: dict[str, asyncio.Task[_Index]] = {}  # By cache key.
+        # One thread makes the changes, so that they happen in order. They outlast their workers.
+        self._changer = ThreadPoolExecutor(1, "saved-caches")
+        self._changes: set[asyncio.Future[list[str]]] = set()
+        self._unfinished: dict[str, Entry] = {}  # By name.
+        self._next_precaution_at = -float("inf")
 
     @property
     def limit(self) -> int:
@@ -34,56 +45,94 @@ class SavedCaches:
     def file(self, name: str) -> Path:
         return self._store.file(name)
 
-    async def related(self, key: str, prompt: PromptFingerprint) -> list[Entry]:
-        """Lists the caches of one key that share any of a prompt's start. It reads the disk only after a change."""
-        if self._pending_changes:
-            await self.settle(key)
-        if key not in self._entries:
-            self._entries[key] = asyncio.create_task(asyncio.to_thread(self._read_index, key))
-        reading = self._entries[key]
-        index = reading.result() if reading.done() else await asyncio.shield(reading)
-        return index.get(prompt.first_block, [])
+    # The allowance for saves that may never be of use, which spares the disk
 
-    def _read_index(self, key: str) -> _Index:
-        index: _Index = {}
-        for entry in self._store.entries(key):
-            index.setdefault(entry.fingerprint.first_block, []).append(entry)
-        return index
+    @property
+    def allows_precaution(self) -> bool:
+        return time.monotonic() >= self._next_precaution_at
+
+    def count_write(self, size: int, is_precaution: bool) -> None:
+        self.written_bytes += size
+        if is_precaution:
+            start = max(self._next_precaution_at, time.monotonic() - _PRECAUTION_SAVINGS_SECONDS)
+            self._next_precaution_at = start + size / PRECAUTION_BYTES_PER_HOUR * 3600
+
+    # Reading
+
+    async def related(self, key: str, prompt: PromptFingerprint) -> list[Entry]:
+        """Lists the caches of one key that share any of a prompt's start."""
+        return (await self._index(key)).get(prompt.first_block, [])
 
     def forget_entries(self) -> None:
         """Has the disk read again. A new worker calls this, because another program may have changed the folder."""
-        self._entries.clear()
+        self._indexes.clear()
+
+    async def is_intact(self, entry: Entry) -> bool:
+        return entry.name in self._unfinished or await asyncio.to_thread(self._store.is_intact, entry.name)
+
+    async def _index(self, key: str) -> _Index:
+        if key not in self._indexes:
+            self._indexes[key] = asyncio.create_task(self._read_index(key))
+        reading = self._indexes[key]
+        return reading.result() if reading.done() else await asyncio.shield(reading)
+
+    async def _read_index(self, key: str) -> _Index:
+        entries = {name: entry for name, entry in self._unfinished.items() if key_of(name) == key}
+        entries |= {entry.name: entry for entry in await asyncio.to_thread(self._store.entries, key)}
+        index: _Index = {}
+        for entry in entries.values():
+            index.setdefault(entry.fingerprint.first_block, []).append(entry)
+        return index
+
+    # Changing
 
     async def reserve(self, key: str, size: int) -> str:
         return await asyncio.to_thread(self._store.reserve, key, size)
 
-    async def is_intact(self, entry: Entry) -> bool:
-        return await asyncio.to_thread(self._store.is_intact, entry)
-
-    def commit(self, name: str, fingerprint: PromptFingerprint, tokens: int, used: float) -> None:
-        """Finishes a cache that an engine has written, in the background."""
-        self._change(name, partial(self._store.commit, name, fingerprint, tokens, used))
+    async def add(self, entry: Entry, used: float) -> None:
+        """Takes a cache that an engine has written. It replaces its conversation's earlier ones, but for an opening."""
+        index = await self._index(key_of(entry.name))
+        related = index.setdefault(entry.fingerprint.first_block, [])
+        replaced = [
+            each.name for each in related if entry.fingerprint.continues(each.fingerprint) and not each.is_opening
+        ]
+        related.append(entry)
+        self._unlist(replaced)
+        self._unfinished[entry.name] = entry
+        change = self._change(partial(self._store.commit, entry, replaced, used))
+        change.add_done_callback(lambda _: self._unfinished.pop(entry.name))
 
     def discard(self, name: str) -> None:
-        """Deletes a cache, in the background."""
-        self._change(name, partial(self._store.remove, name))
+        self._unlist([name])
+        self._change(partial(self._store.remove, [name]))
 
     async def trim(self) -> None:
-        await asyncio.to_thread(self._store.trim)
-        self.forget_entries()
+        await self._change(self._store.trim)
 
-    async def settle(self, key: str | None = None) -> None:
-        """Waits for the background changes to the caches of one key, or to all."""
-        pending = [task for task, changed_key in self._pending_changes.items() if key in (None, changed_key)]
-        if pending:
-            await asyncio.wait(pending, timeout=_SETTLE_SECONDS)
+    async def settle(self) -> None:
+        """Waits for the changes that are under way."""
+        if self._changes:
+            await asyncio.wait(self._changes, timeout=_SETTLE_SECONDS)
 
-    def _change(self, name: str, work: Callable[[], None]) -> None:
-        task = asyncio.create_task(asyncio.to_thread(work))
-        self._pending_changes[task] = key_of(name)
-        task.add_done_callback(self._changed)
+    def _change(self, work: Callable[[], list[str]]) -> asyncio.Future[list[str]]:
+        """Starts a change of the store, which returns the names of the caches that it has deleted."""
+        change = asyncio.get_running_loop().run_in_executor(self._changer, work)
+        self._changes.add(change)
+        change.add_done_callback(self._changed)
+        return change
 
-    def _changed(self, task: asyncio.Task[None]) -> None:
-        del self._pending_changes[task]
-        # A commit also trims the store, which may delete caches of any key.
-        self.forget_entries()
+    def _changed(self, change: asyncio.Future[list[str]]) -> None:
+        self._changes.remove(change)
+        if not change.cancelled():
+            self._unlist(change.result())
+
+    def _unlist(self, names: list[str]) -> None:
+        for key in set(map(key_of, names)):
+            reading = self._indexes.get(key)
+            # An index that is still being read may keep such a name. It goes when the cache is found to be missing.
+            if reading and reading.done():
+                index = reading.result()
+                for block, entries in list(index.items()):
+                    index[block] = [entry for entry in entries if entry.name not in names]
+                    if not index[block]:
+                        del index[block]

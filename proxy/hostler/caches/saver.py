@@ -7,20 +7,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hostler_backends.engines.engine import CacheLayout, Engine
+from hostler_backends.engines.cache_layout import CacheLayout
+from hostler_backends.engines.engine import Engine
 from hostler_backends.protocol.engine_api import EngineApi
+from hostler_backends.protocol.request import Request
 
+from ..speeds import USUAL_PREFILL
 from ..upstream.activity import OpenRequest
 from ..upstream.connection import Broken, Declined
 from ..upstream.exchange import Upstream
 from .fingerprint import PromptFingerprint
 from .saved import SavedCaches
-from .store import Entry
+from .slots import Slot
+from .store import VERSION, Entry
 
 log = logging.getLogger("hostler")
 
-_RESTORE_SECONDS = 30
-_ERASE_SECONDS = 5
+# A save, a restore or an erase may take this long, plus the time for its bytes on the slowest disk that is of use.
+_BASE_SECONDS = 5
+_SLOWEST_BYTES_PER_SECOND = 50 * 10**6
+_USUAL_BYTES_PER_SECOND = 500 * 10**6
+_LEAST_BYTES_TO_MEASURE = 16 * 2**20  # Fewer would mostly measure the request's fixed costs.
 
 
 class SlotSaver:
@@ -35,7 +42,9 @@ class SlotSaver:
         self._saved = saved
         self._engine = engine
         self._api = EngineApi(upstream.client.ask)
+        self._upstream = upstream
         self._activity = upstream.activity
+        self._bytes_per_second: float = _USUAL_BYTES_PER_SECOND
         self._folder = folder
         self._key = key
 
@@ -43,6 +52,20 @@ class SlotSaver:
     def is_on(self) -> bool:
         """Whether the engine can save, and the config allows it. A reload may change the second."""
         return self.layout.can_save and self._saved.limit > 0
+
+    @property
+    def allows_precaution(self) -> bool:
+        return self._saved.allows_precaution
+
+    def write_seconds(self, tokens: int) -> float:
+        """Predicts how long saving a slot with so many tokens takes, from the last large save."""
+        return self._engine.saved_bytes(tokens) / self._bytes_per_second
+
+    def prefill_seconds(self, tokens: int) -> float:
+        return tokens * (self._activity.speed.prefill or USUAL_PREFILL)
+
+    async def count_tokens(self, request: Request) -> int | None:
+        return await self._upstream.count_tokens(request)
 
     @contextmanager
     def pausing_watchdog(self) -> Iterator[None]:
@@ -58,35 +81,56 @@ class SlotSaver:
         """Lists the saved caches that this engine can restore, and that share any of the prompt's start."""
         return await self._saved.related(self._key, prompt)
 
-    async def save(self, slot: int, fingerprint: PromptFingerprint, tokens: int, idle_seconds: float) -> None:
-        """Returns once the engine has written the file. The store finishes it in the background."""
+    async def save(self, slot: Slot, is_opening: bool, is_precaution: bool, age: float) -> None:
+        """Returns once the engine has written the file. `age` is the seconds since the cache counts as last used."""
         name = None
-        is_written = False
         try:
-            name = await self._saved.reserve(self._key, self._engine.saved_bytes(tokens))
-            with self._linked(slot, name) as filename:
-                # The engine may have emptied the slot by itself, to make room.
-                is_written = await self._api.save_slot(slot, filename)
+            async with asyncio.timeout(self._time_limit(slot.tokens)):
+                name = await self._saved.reserve(self._key, self._engine.saved_bytes(slot.tokens))
+                size = await self._write(slot.number, name)
+            if size:
+                self._saved.count_write(size, is_precaution)
+                entry = Entry(VERSION, name, slot.fingerprint, slot.prompt_tokens, slot.tokens, is_opening)
+                await self._saved.add(entry, used=time.time() - age)
+                name = None
         except (OSError, Broken) as error:
-            log.warning("%s could not save a conversation: %s", self.worker_name, error)
+            log.warning("%s could not save a conversation: %s", self.worker_name, str(error) or "it took too long")
         finally:
-            if name and is_written:
-                self._saved.commit(name, fingerprint, tokens, used=time.time() - idle_seconds)
-            elif name:
+            if name:
                 self._saved.discard(name)
 
-    async def restore(self, slot: int, entry: Entry) -> bool:
-        """Fills a slot from a saved cache, and says whether it could.
+    async def _write(self, slot: int, name: str) -> int:
+        """Has the engine write a slot, and returns the file's size. It is 0 if the engine had emptied the slot."""
+        began = time.monotonic()
+        with self._linked(slot, name) as filename:
+            if not await self._api.save_slot(slot, filename):
+                return 0
+        seconds = time.monotonic() - began
+        size = (await asyncio.to_thread(self._saved.file(name).stat)).st_size
+        if size >= _LEAST_BYTES_TO_MEASURE:
+            self._bytes_per_second = size / seconds
+        return size
 
-        The file is deleted if it is damaged or may have broken the worker.
-        """
+    async def is_intact(self, entry: Entry) -> bool:
+        """Checks a saved cache, and deletes it if it is damaged."""
         try:
-            async with asyncio.timeout(_RESTORE_SECONDS):
+            async with asyncio.timeout(self._time_limit(entry.tokens)):
                 if await self._saved.is_intact(entry):
-                    with self._linked(slot, entry.name) as filename:
-                        await self._api.restore_slot(slot, filename)
                     return True
-            self._saved.discard(entry.name)
+        except TimeoutError:
+            log.warning("%s could not read a saved conversation in time", self.worker_name)
+            return False
+        self._saved.discard(entry.name)
+        log.warning("%s found a saved conversation damaged or gone", self.worker_name)
+        return False
+
+    async def restore(self, slot: int, entry: Entry) -> bool:
+        """Fills a slot from a saved cache, and says whether it could. A file that broke the worker is deleted."""
+        try:
+            async with asyncio.timeout(self._time_limit(entry.tokens)):
+                with self._linked(slot, entry.name) as filename:
+                    await self._api.restore_slot(slot, filename)
+            return True
         except (Declined, TimeoutError, OSError):
             # The engine had no room for it, or the disk is slow or failing. The file may do another time.
             pass
@@ -97,8 +141,11 @@ class SlotSaver:
 
     async def erase(self, slot: int) -> None:
         with suppress(Broken, TimeoutError):
-            async with asyncio.timeout(_ERASE_SECONDS):
+            async with asyncio.timeout(_BASE_SECONDS):
                 await self._api.erase_slot(slot)
+
+    def _time_limit(self, tokens: int) -> float:
+        return _BASE_SECONDS + self._engine.saved_bytes(tokens) / _SLOWEST_BYTES_PER_SECOND
 
     @contextmanager
     def _linked(self, slot: int, name: str) -> Iterator[str]:

@@ -1,13 +1,17 @@
-"""The table of one worker's slots, which only its PromptCache uses.
+"""The table of one worker's slots, which only this package uses.
 
-It is indexed, so that finding a slot costs the same however many there are.
+It also says which conversation is to go first. That is the one that is cheapest to read again, but a long one must not
+stay for ever. So a slot's worth is its tokens on top of a floor, as that stood when the slot was last used, and each
+eviction raises the floor to the least worth that there is. This is the GreedyDual rule of web caches.
 """
 
 import time
-from collections import OrderedDict
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from .fingerprint import PromptFingerprint
+
+_EMPTY = -1  # The worth of an empty slot, which is under any floor.
 
 
 @dataclass(eq=False, slots=True)
@@ -16,60 +20,63 @@ class Slot:
 
     number: int
     fingerprint: PromptFingerprint = field(default_factory=PromptFingerprint)  # Of the last prompt that it read.
-    tokens: int = 0
-    busy: bool = False  # A request is using it, or it is being saved.
-    needs_saving: bool = False
+    prompt_tokens: int = 0  # Those of that prompt.
+    tokens: int = 0  # Those of that prompt and its reply.
+    unsaved_tokens: int = 0  # What losing it would cost, given what is on the disk. It is 0 if it may not be saved.
+    busy: bool = False  # A request is using it.
     last_used: float = 0
+    worth: int = _EMPTY
 
 
 class SlotTable:
-    """All of a worker's slots. A slot's fingerprint, tokens and last use are changed only through this."""
+    """All of a worker's slots. A slot's fingerprint, tokens, last use and worth are changed only through this."""
 
     def __init__(self, count: int) -> None:
         self.tokens = 0  # In all the slots together.
-        # This is an ordered set: the empty slots come first, and then the others from the least recently used.
-        self._by_age = OrderedDict.fromkeys(Slot(number) for number in range(count))
+        self._slots = [Slot(number) for number in range(count)]
         self._by_first_block: dict[int | None, list[Slot]] = {}
+        self._floor = 0
 
     @property
     def conversations(self) -> int:
         return sum(map(len, self._by_first_block.values()))
 
-    def oldest_first(self) -> list[Slot]:
-        return list(self._by_age)
-
-    def oldest_idle(self) -> Slot | None:
-        """Returns an empty idle slot if there is one, and otherwise the least recently used."""
-        for slot in self._by_age:
-            if not slot.busy:
-                return slot
-        return None
+    def idle(self) -> list[Slot]:
+        return [slot for slot in self._slots if not slot.busy]
 
     def related(self, prompt: PromptFingerprint) -> list[Slot]:
         """Returns the slots that share any of a prompt's start."""
         return self._by_first_block.get(prompt.first_block, [])
 
+    def cheapest(self) -> Slot | None:
+        """Returns an empty idle slot if there is one, and otherwise the idle slot that is worth the least."""
+        return min(self.idle(), key=attrgetter("worth"), default=None)
+
+    def note_eviction(self) -> None:
+        """Ages every conversation. It is called before one of them is overwritten or erased."""
+        self._floor = max(self._floor, min((slot.worth for slot in self.idle() if slot.tokens), default=0))
+
     def touch(self, slot: Slot) -> None:
         slot.last_used = time.monotonic()
-        self._by_age.move_to_end(slot)
+        slot.worth = self._floor + slot.tokens
 
     def set_tokens(self, slot: Slot, tokens: int) -> None:
         self.tokens += tokens - slot.tokens
         slot.tokens = tokens
 
-    def set_prompt(self, slot: Slot, prompt: PromptFingerprint) -> None:
+    def set_prompt(self, slot: Slot, prompt: PromptFingerprint, prompt_tokens: int) -> None:
         old_block = slot.fingerprint.first_block
         if old_block is not None:
             self._by_first_block[old_block].remove(slot)
             if not self._by_first_block[old_block]:
                 del self._by_first_block[old_block]
         slot.fingerprint = prompt
-        if prompt.first_block is None:
-            self._by_age.move_to_end(slot, last=False)
-        else:
+        slot.prompt_tokens = prompt_tokens
+        if prompt.first_block is not None:
             self._by_first_block.setdefault(prompt.first_block, []).append(slot)
 
     def empty(self, slot: Slot) -> None:
-        self.set_prompt(slot, PromptFingerprint())
+        self.set_prompt(slot, PromptFingerprint(), prompt_tokens=0)
         self.set_tokens(slot, 0)
-        slot.needs_saving = False
+        slot.unsaved_tokens = 0
+        slot.worth = _EMPTY

@@ -18,7 +18,7 @@ from hostler_backends.models.source import cache_home
 
 from .fingerprint import PromptFingerprint
 
-_VERSION = 2  # A cache of another version is ignored, and goes when it is the least recently used.
+VERSION = 3  # A cache of another version is ignored, and goes when it is the least recently used.
 _MAX_FILES = 256
 _KEPT_FREE = 2 * 2**30
 _ABANDONED_SECONDS = 600  # An unfinished cache of this age was left by a Hostler that died.
@@ -30,8 +30,12 @@ class Entry(msgspec.Struct, frozen=True):
     version: int
     name: str
     fingerprint: PromptFingerprint
+    prompt_tokens: int
     tokens: int
-    checksum: int  # Of the cache's file.
+    # An opening is the first cache that was saved of a long system prompt. Later turns of its conversation don't
+    # replace it, because new sessions start from it, and a later turn is larger and may not rewind so far.
+    is_opening: bool = False
+    checksum: int = 0  # Of the cache's file. `commit` works it out.
 
 
 class Store:
@@ -70,49 +74,60 @@ class Store:
         self.file(name).touch(0o600, exist_ok=False)
         return name
 
-    def commit(self, name: str, fingerprint: PromptFingerprint, tokens: int, used: float) -> None:
-        """Writes the note of a cache that an engine has written, and deletes its conversation's earlier caches."""
-        for earlier in self.entries(key_of(name)):
-            if fingerprint.continues(earlier.fingerprint):
-                self.remove(earlier.name)
+    def commit(self, entry: Entry, replaced: list[str], used: float) -> list[str]:
+        """Finishes a cache that an engine has written, and returns the names of all the caches that were deleted."""
+        file = self.file(entry.name)
+        note = self._note(entry.name)
         try:
-            # The checksum also catches a crash before the data reached the disk, so nothing waits for an fsync.
-            entry = Entry(_VERSION, name, fingerprint, tokens, _checksum(self.file(name)))
-            os.utime(self.file(name), (used, used))
-            self._note(name).touch(0o600)
-            self._note(name).write_bytes(msgspec.json.encode(entry))
+            entry = msgspec.structs.replace(entry, checksum=_checksum(file))
+            os.utime(file, (used, used))
+            note.touch(0o600)
+            note.write_bytes(msgspec.json.encode(entry))
+            # A power cut must find either this cache or those that it replaces.
+            for path in (file, note, self.folder):
+                _flush(path)
         except OSError:
-            self.remove(name)
-        self.trim()
+            return self.remove([entry.name])
+        return self.remove(replaced) + self.trim()
 
-    def is_intact(self, entry: Entry) -> bool:
+    def is_intact(self, name: str) -> bool:
         """Checks a cache's file against its note. One that is intact is marked as just used."""
+        entry = self._read_note(name)
         with suppress(OSError):
-            if _checksum(self.file(entry.name)) == entry.checksum:
-                os.utime(self.file(entry.name))
+            if entry and _checksum(self.file(name)) == entry.checksum:
+                os.utime(self.file(name))
                 return True
         return False
 
-    def remove(self, name: str) -> None:
-        for file in (self._note(name), self.file(name)):
-            with suppress(OSError):
-                file.unlink()
+    def remove(self, names: list[str]) -> list[str]:
+        """Deletes caches, and returns their names."""
+        for name in names:
+            for file in (self._note(name), self.file(name)):
+                with suppress(OSError):
+                    file.unlink()
+        return names
 
-    def trim(self) -> None:
-        """Deletes abandoned caches, and the least recently used ones that are over the limits."""
+    def trim(self) -> list[str]:
+        """Deletes abandoned caches and the least recently used ones over the limits, and returns their names."""
         if not self.limit:
             # Turning saved caches off deletes nothing.
-            return
-        files = self.files()
-        excess_bytes = sum(status.st_size for _, status in files) - self.limit
-        excess_files = len(files) - _MAX_FILES
-        for file, status in files:
-            is_finished = os.path.exists(self._note(file.stem))  # noqa: PTH110 - Path's can raise
-            is_abandoned = not is_finished and time.time() - status.st_ctime > _ABANDONED_SECONDS
-            if excess_bytes > 0 or excess_files > 0 or is_abandoned:
-                self.remove(file.stem)
+            return []
+        names = []
+        finished = []
+        for file, status in self.files():
+            # One that is being written doesn't count until its commit, which says how recently it was used.
+            if os.path.exists(self._note(file.stem)):  # noqa: PTH110 - Path's can raise
+                finished.append((file, status))
+            elif time.time() - status.st_ctime > _ABANDONED_SECONDS:
+                names.append(file.stem)
+        excess_bytes = sum(status.st_size for _, status in finished) - self.limit
+        excess_files = len(finished) - _MAX_FILES
+        for file, status in finished:
+            if excess_bytes > 0 or excess_files > 0:
+                names.append(file.stem)
                 excess_bytes -= status.st_size
                 excess_files -= 1
+        return self.remove(names)
 
     def _note(self, name: str) -> Path:
         return self.folder / f"{name}.json"
@@ -122,12 +137,20 @@ class Store:
             entry = msgspec.json.decode(self._note(name).read_bytes(), type=Entry)
         except (OSError, msgspec.DecodeError):
             return None
-        return entry if entry.version == _VERSION and entry.name == name else None
+        return entry if entry.version == VERSION and entry.name == name else None
 
 
 def key_of(name: str) -> str:
     """Returns the cache key that a saved cache's name begins with."""
     return name.partition("-")[0]
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _checksum(file: Path) -> int:

@@ -17,8 +17,7 @@ def run(arguments: Namespace) -> None:
     if not arguments.clear:
         print(printable(f"{summary}."))
         return
-    for file, _ in files:
-        store.remove(file.stem)
+    store.remove([file.stem for file, _ in files])
     if any(file.exists() for file, _ in files):
         raise CommandError(f"Some files in {store.folder} can't be deleted. Check their owner.")
     print(printable(f"Deleted {summary}."))

@@ -11,6 +11,7 @@ import math
 from enum import IntEnum
 
 from ..errors import Culprit, HostlerError, Retry
+from ..speeds import USUAL_PREFILL
 from ..upstream.activity import BYTES_PER_TOKEN
 from .actions import Reject
 from .draft import Draft
@@ -19,7 +20,6 @@ from .tickets import Grant, Waiter
 
 # In seconds. One request that crashes workers must not cost the others a long backoff.
 _LONGEST_WAIT_AFTER_CRASH = 2
-_USUAL_PREFILL = 0.002  # The seconds for each token, until a variant has been measured.
 # A worker is CHECKING while a probe decides whether it is sound, so it is about to be either ready or gone.
 _SOON_READY = (State.STARTING, State.CHECKING)
 _MAY_LEAVE = (State.CHECKING, *LEAVING)
@@ -92,7 +92,7 @@ def _follow_cache(draft: Draft, waiter: Waiter) -> bool:
 
 
 def _prefill_seconds(group: WorkerGroup, prompt_bytes: int) -> float:
-    return prompt_bytes / BYTES_PER_TOKEN * (group.speed.prefill or _USUAL_PREFILL)
+    return prompt_bytes / BYTES_PER_TOKEN * (group.speed.prefill or USUAL_PREFILL)
 
 
 def _usable_workers(waiter: Waiter) -> list[Worker]:

@@ -160,8 +160,10 @@ class ProcessSupervisor:
         # A check may take as long as the load did, because the weights may have been paged out.
         check_timeout = max(settings.probe_timeout, time.monotonic() - began)
         self._fleet.became_ready(self._worker)
-        while True:
-            await self._probe_or_check(upstream, probe, check_timeout)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._worker.cache.save_when_idle())
+            while True:
+                await self._probe_or_check(upstream, probe, check_timeout)
 
     async def _equip(self, engine: Engine, upstream: Upstream, folder: Path) -> None:
         """Probes the worker's chat template, and sets up its prompt cache.

@@ -1,35 +1,26 @@
 """Counts a prompt's tokens without loading a model or waiting for a turn."""
 
-import asyncio
 from collections.abc import Iterable
-from contextlib import suppress
 
 import msgspec
 
 from hostler_backends.engines.engine import Engine
 from hostler_backends.protocol.abilities import Ability
-from hostler_backends.protocol.engine_api import EngineApi
 from hostler_backends.protocol.history import normalize_history
 from hostler_backends.protocol.request import Request
 from hostler_backends.protocol.template_rules import TemplateRules
 
 from ..fleet import Worker
 from ..upstream.activity import estimate_tokens
-from ..upstream.connection import Broken
-
-_TIMEOUT_SECONDS = 5
 
 
 async def count_tokens(request: Request, running: Iterable[Worker]) -> int:
     """Asks a running engine if there is one, and otherwise estimates. Engines don't count images."""
     has_images = Ability.IMAGES in request.needs
     engines = [worker.upstream for worker in running if isinstance(worker.variant.adapter, Engine)]
-    if engines and not has_images:
-        upstream = engines[0]
-        with suppress(Broken, TimeoutError):
-            async with asyncio.timeout(_TIMEOUT_SECONDS):
-                count = await EngineApi(upstream.client.ask).count_tokens(upstream.adapter.to_engine_request(request))
-            if count is not None:
-                return count
+    if engines:
+        count = await engines[0].count_tokens(request)
+        if count is not None:
+            return count
     messages = normalize_history(request.messages, TemplateRules(sees_images=has_images))
     return estimate_tokens(msgspec.json.encode([messages, request.tools]))

@@ -5,9 +5,8 @@ from msgspec.structs import replace
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.chunks import UNREADABLE
 from hostler_backends.protocol.request import GENERATING, Json, Request
-from hostler_backends.protocol.usage import token_count
 
-from ..caches import PromptFingerprint
+from ..caches import Conversations, PromptFingerprint
 from ..catalog import Selection
 from ..errors import HostlerError
 from ..fleet import Ticket, Worker
@@ -25,12 +24,13 @@ class Generation:
 
     _transcript: Transcript  # There is one from the first try on.
 
-    def __init__(self, request: Request, caller: Caller, sink: Sink, meter: Meter) -> None:
+    def __init__(self, request: Request, caller: Caller, sink: Sink, meter: Meter, seen: Conversations) -> None:
         self.usage: Json | None = None  # That of the whole reply, once a worker has reported it.
         self._request = request
         self._caller = caller
         self._sink = sink
         self._meter = meter
+        self._seen = seen
         self._fingerprint: PromptFingerprint | None = None
         self._has_tried = False
 
@@ -82,7 +82,7 @@ class Generation:
             self._has_tried = True
 
         caller = self._caller
-        async with worker.cache.use(self._fingerprint, caller.saves_cache) as slot:
+        async with worker.cache.use(self._fingerprint, request, caller.saves_cache) as slot:
             exchange = Exchange(
                 worker.upstream, request, caller.request_id, caller.via, slot.number, caller.saves_cache
             )
@@ -98,11 +98,17 @@ class Generation:
                         if self._sink.streams:
                             self._transcript.record(chunks)
                         await self._sink.write(chunks)
+                        slot.reply_room -= len(chunks)
+                        if slot.reply_room <= 0:
+                            await worker.cache.grow(slot)
             except UNREADABLE:
                 # Some of a chunk's values are decoded only by the splice or the writer.
                 raise not_a_reply(worker.id) from None
-            slot.tokens = token_count(self.usage, "total_tokens")
-            slot.reply_tokens = token_count(self.usage, "completion_tokens")
+            slot.usage = self.usage
+        # Of any other server, Hostler doesn't know what it has kept.
+        if self._fingerprint and self.usage and worker.cache.is_engine:
+            model = worker.variant.model
+            self._meter.cache = self._seen.report(model, self._request, self._fingerprint, slot, worker.cache.layout)
 
     def failure(self, error: HostlerError, worker: Worker | None) -> Failure:
         limits = (self._request.max_tokens, self._request.max_completion_tokens)

@@ -6,6 +6,7 @@ from hostler_backends.protocol.chunks import Chunk
 from hostler_backends.protocol.request import Json
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
+from ..caches import CacheReport
 from ..errors import HostlerError
 from ..fleet import Grant
 from ..records import RequestRecord, Tokens, Try
@@ -20,6 +21,7 @@ class Meter:
         self.arrived = time.monotonic()
         self.model = ""  # The name in the catalog, once the relay has looked it up.
         self.is_listed = True
+        self.cache: CacheReport | None = None
         self._api = api
         self._request_id = request_id
         self._tries: list[Try] = []
@@ -80,6 +82,7 @@ class Meter:
             time_to_first_token=self._first_output_at - self.arrived if self._output_chunks else None,
             tokens_per_second=self._decoding_speed(tokens),
             tokens=tokens,
+            cache=self.cache,
         )
 
     def _tokens(self) -> Tokens | None:

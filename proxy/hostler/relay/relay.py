@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.request import Request
 
+from ..caches import Conversations
 from ..catalog import Selection
 from ..errors import HostlerError
 from ..fleet import Fleet
@@ -23,6 +24,7 @@ class Relay:
     def __init__(self, inventory: Inventory, fleet: Fleet) -> None:
         self._inventory = inventory
         self._fleet = fleet
+        self._conversations = Conversations()
 
     async def run(self, call: Call, caller: Caller, sink: Sink, meter: Meter) -> None:
         """Answers one call into the sink, or raises the error for the client."""
@@ -34,7 +36,7 @@ class Relay:
         else:
             if call.images_optional:
                 call = text_only_fallback(call, await self._select(call.model, meter))
-            generation = Generation(call, caller, sink, meter)
+            generation = Generation(call, caller, sink, meter, self._conversations)
             await self._try_until_done(call.model, generation, meter)
             await sink.finish(generation.usage)
 

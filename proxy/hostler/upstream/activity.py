@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from ..speeds import Speed
 
 BYTES_PER_TOKEN = 3.5  # This is on the low side, because a client that is told too few tokens overflows its context.
+IMAGE_TOKENS = 1000
 
 _IMAGE = re.compile(rb'"data:[^"]*"')
-_IMAGE_TOKENS = 1000
 _LONGEST_TOOL_CALL = 4096  # In tokens.
 _UNMEASURED_SECONDS_PER_TOKEN = 0.3  # MLX on a CPU is nearly this slow.
 _MARGIN = 8  # A token late in a long context costs several times as much as an early one.
@@ -19,7 +19,7 @@ _LEAST_OUTPUT_TO_MEASURE = 8
 def estimate_tokens(body: bytes) -> int:
     """Guesses the tokens in a piece of JSON from its size, counting each inline image as an image."""
     text, images = _IMAGE.subn(b"", body)
-    return round(len(text) / BYTES_PER_TOKEN) + images * _IMAGE_TOKENS
+    return round(len(text) / BYTES_PER_TOKEN) + images * IMAGE_TOKENS
 
 
 @dataclass(eq=False, slots=True)

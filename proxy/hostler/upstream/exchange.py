@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from hostler_backends.engines.adapter import Adapter, Program, UnsupportedRequest
+from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.chunks import UNREADABLE, Chunk, Members, as_one_chunk, read_members
 from hostler_backends.protocol.engine_api import EngineApi
 from hostler_backends.protocol.request import GENERATING, Json, Kind, Request
@@ -23,6 +25,7 @@ from .sse import EventParser
 
 log = logging.getLogger("hostler")
 
+_COUNT_SECONDS = 5
 _MAX_ERROR_BYTES = 16 * 2**20  # Some servers quote the whole request.
 _MAX_REPLY_BYTES = 512 * 2**20
 _LF, _CR = b"\n\r"
@@ -45,6 +48,14 @@ class Upstream:
     def template_may_change(self) -> bool:
         """Whether it is an attached server whose template is probed. It can be restarted with another at any time."""
         return self.adapter.renders_prompts and not isinstance(self.adapter, Program)
+
+    async def count_tokens(self, request: Request) -> int | None:
+        """Has an engine count a prompt's tokens. It gives None if it doesn't, and for images, which none counts."""
+        if Ability.IMAGES not in request.needs:
+            with suppress(Broken, TimeoutError, UnsupportedRequest):
+                async with asyncio.timeout(_COUNT_SECONDS):
+                    return await EngineApi(self.client.ask).count_tokens(self.adapter.to_engine_request(request))
+        return None
 
     async def probe_template(self) -> None:
         """Fits the adapter to the worker's chat template. It raises Broken.

@@ -2,6 +2,7 @@ import { Locked, call, get } from "./api.js";
 import { chart } from "./chart.js";
 import { offerModels } from "./chat.js";
 import { byId, clock, element, offer, portion, seconds, show, size } from "./dom.js";
+import { cacheWords, rereadWords } from "./misses.js";
 
 const PHASES = ["queue", "load", "prefill", "decode"], LOG_LINES = 500, ROWS = 30;
 const pending = new Set();
@@ -58,13 +59,16 @@ function switchButton(row) {
 
 function drawRequests(requests) {
   const rows = requests.slice(-ROWS).reverse(), total = (request) => PHASES.reduce((sum, phase) => sum + request.seconds[phase], 0);
+  byId("reread").textContent = rereadWords(requests);
   show("requests", rows, () => rows.length ? rows.map((request) => {
     const phases = PHASES.filter((phase) => request.seconds[phase] >= 0.001);
     const tokens = request.prompt_tokens ? `${request.prompt_tokens} in, ${request.cached_tokens} cached, ${request.output_tokens} out` : null;
+    const cache = cacheWords(request);
     return element("div", "entry",
       element("span", "soft", clock(request.time)),
       element("span", "", request.model || "unknown model", " ", request.format ? element("span", `tag ${request.format}`, request.format) : null,
-        request.outcome === "ok" ? element("small", "", tokens ?? request.api) : element("small", "error", request.error ?? request.outcome)),
+        request.outcome === "ok" ? element("small", "", tokens ?? request.api) : element("small", "error", request.error ?? request.outcome),
+        cache && element("small", "", cache)),
       element("span", "", request.worker ?? "", element("small", "", request.reason)),
       element("div", "", element("div", "split", ...phases.map((phase) => portion(phase, request.seconds[phase] / total(request)))),
         element("small", "", phases.map((phase) => `${phase} ${seconds(request.seconds[phase])}`).join(" · "))));
