@@ -10,7 +10,7 @@ run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" add
 	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
 
 test: .venv/.test  ## Every test. The first run compiles llama-cpp-python and builds small models
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 test-fast: .venv/.dev  ## The quick tests, which need no engine
 	$(BIN)/pytest -m "not engines and not slow" -n 4 --dist loadfile $(ARGS)
@@ -38,6 +38,7 @@ bench-caches: .venv/.test  ## Saved caches, affinity and batching, beside the ba
 	PYTHONPATH=tests $(BIN)/python benchmarks/caches.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/agent_session.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/batching.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/speculation.py
 
 chaos: .venv/.dev  ## 10,000 requests while workers are killed and frozen
 	PYTHONPATH=tests $(BIN)/python benchmarks/chaos.py $(ARGS)

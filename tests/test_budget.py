@@ -110,10 +110,17 @@ def test_slots_share_one_pool_so_they_cost_a_full_attention_model_next_to_nothin
 
 
 def test_a_model_with_windows_gives_up_slots_for_context_unless_they_were_asked_for(fit):
-    chosen, asked = fit(10, "a: sliding, b: {source: sliding, parallel: 4}")
+    chosen, asked = fit(13, "a: sliding, b: {source: sliding, parallel: 4}")
     assert chosen.concurrency < asked.concurrency == 4
     assert chosen.context >= 32_768 > asked.context
     assert fit(100, "a: sliding")[0].concurrency == 4
+
+
+def test_it_gives_up_checkpoints_only_after_its_slots(fit):
+    roomy, cramped = (fit(gib, "a: sliding")[0] for gib in (13, 11))
+    assert (roomy.concurrency, roomy.adapter.checkpoints) == (1, 3)
+    assert (cramped.concurrency, cramped.adapter.checkpoints) == (1, 1)
+    assert cramped.context >= 32_768
 
 
 def test_a_model_that_fits_only_with_a_very_short_context_says_so(fit):

@@ -75,6 +75,8 @@ def test_status_by_route_and_by_command(lab, hostler):
         "in_flight": 0,
         "parallel": 4,
         "context": None,
+        "speculate": None,
+        "draft": None,
         "memory_bytes": 2**30,
     }
     assert re.search(r"m-mlx-0 .* ready .* 0/4 .* 1.0 GiB", lab.command("status", "--url", f"{hostler.url}/v1").stdout)

@@ -9,6 +9,9 @@ An engine's variant without a `context` setting gets the largest context that le
 
 A chat model leaves room for the largest helper that there is, or for a small model that may come, as long as that
 leaves it a useful context.
+
+Speculation takes memory too. Where only `speculate: auto` asked for it, it is given up if it would cost a variant its
+place, a slot, or much of a short context.
 """
 
 from bisect import bisect_right
@@ -16,7 +19,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hostler_backends.engines.cache_layout import CHECKPOINTS
 from hostler_backends.engines.engine import Engine
+from hostler_backends.engines.speculation import Speculation
 from hostler_backends.machine import Machine, this_machine
 from hostler_backends.models.info import Task
 from hostler_backends.models.memory import size_words
@@ -60,7 +65,7 @@ class Budget:
         """Maps each variant to itself with its context chosen, or to the reason that it can never run."""
         fitted: dict[AnyVariant, AnyVariant] = {variant: variant for variant in variants}
         servable = [variant for variant in variants if isinstance(variant, Variant)]
-        for variant, sized in self._choose_contexts(servable).items():
+        for variant, sized in self._size(servable).items():
             if sized.footprint.of(1) > self.bytes:
                 fitted[variant] = self._too_large(sized)
             elif _needs_a_context(variant):
@@ -72,6 +77,31 @@ class Budget:
     @property
     def _small_model_bytes(self) -> int:
         return min(_SMALL_MODEL_BYTES, self.bytes // 8)
+
+    def _size(self, variants: list[Variant]) -> dict[Variant, Variant]:
+        """Chooses the contexts, and turns off the speculation that nobody asked for where it costs too much."""
+        sized = self._choose_contexts(variants)
+        optional = [variant for variant in variants if variant.speculates_by_default]
+        overflowing = [variant for variant in optional if self._overflows(variant, sized)]
+        cramped = [variant for variant in optional if _is_cramped(variant, sized[variant])]
+        if not (overflowing or cramped):
+            return sized
+        plain = self._contexts_without_speculation(variants, {*overflowing, *cramped})
+        relieved = [variant for variant in cramped if _is_roomier(plain[variant], sized[variant])]
+        return self._contexts_without_speculation(variants, {*overflowing, *relieved})
+
+    def _overflows(self, variant: Variant, sized: dict[Variant, Variant]) -> bool:
+        """Says whether a variant's workers don't fit beside the others that will be loaded."""
+        if _stays_loaded(variant):
+            beside = [other for other in sized if _stays_loaded(other)]
+        else:
+            beside = [other for other in sized if other.settings.pinned]
+        return _total_bytes(sized[each] for each in {variant, *beside}) > self.bytes
+
+    def _contexts_without_speculation(self, variants: list[Variant], plain: set[Variant]) -> dict[Variant, Variant]:
+        changed = {each: each.with_speculation(Speculation()) if each in plain else each for each in variants}
+        sized = self._choose_contexts(list(changed.values()))
+        return {variant: sized[changed[variant]] for variant in variants}
 
     def _choose_contexts(self, variants: list[Variant]) -> dict[Variant, Variant]:
         sized = {variant: variant for variant in variants}
@@ -106,14 +136,16 @@ class Budget:
         """Gives chat models one context, at which all of them fit in the free bytes."""
         tuned = chats
         context = self._chat_context(tuned, free, helper_sizes)
-        # Each slot has its own sliding window or recurrent state. One slot that holds an agent's prompt beats four
-        # that don't.
-        for parallel in (2, 1):
+        # Each slot has its own sliding window or recurrent state, and checkpoints of them. One slot that holds an
+        # agent's prompt beats four that don't, and so does one that reads more of it again at a user's turn.
+        for parallel, checkpoints in ((2, CHECKPOINTS), (1, CHECKPOINTS), (1, 1)):
             if context >= _ENOUGH_FOR_AN_AGENT:
                 break
-            narrower = [each if each.settings.parallel else _tuned(each, parallel=parallel) for each in tuned]
+            narrower = [
+                _tuned(each, parallel=each.settings.parallel or parallel, checkpoints=checkpoints) for each in chats
+            ]
             longer = self._chat_context(narrower, free, helper_sizes)
-            if longer >= _ENOUGH_FOR_AN_AGENT or longer > context * 1.25:
+            if _is_clearly_longer(longer, context):
                 tuned = narrower
                 context = longer
         sized = [variant.with_context(context or self._context_alone(variant)) for variant in tuned]
@@ -180,6 +212,24 @@ class Budget:
 
 def _needs_a_context(variant: Variant) -> bool:
     return isinstance(variant.adapter, Engine) and not (variant.settings.context or variant.keeps_context)
+
+
+def _is_clearly_longer(longer: int, context: int) -> bool:
+    """Says whether it is worth giving something up to get a longer context."""
+    return context < _ENOUGH_FOR_AN_AGENT and (longer >= _ENOUGH_FOR_AN_AGENT or longer > context * 1.25)
+
+
+def _is_cramped(wanted: Variant, sized: Variant) -> bool:
+    """Says whether the budget left a variant fewer slots than it wanted, or a short context."""
+    if not _needs_a_context(wanted):
+        return False
+    enough = wanted.with_context(_ENOUGH_FOR_AN_AGENT)
+    return sized.concurrency != wanted.concurrency or (sized.context or 0) < (enough.context or 0)
+
+
+def _is_roomier(plain: Variant, speculating: Variant) -> bool:
+    has_more_slots = (plain.concurrency or 0) > (speculating.concurrency or 0)
+    return has_more_slots or _is_clearly_longer(plain.context or 0, speculating.context or 0)
 
 
 def _is_helper(variant: Variant) -> bool:

@@ -58,11 +58,12 @@ class _Result(msgspec.Struct):
     levels: list[_Level]
 
 
-class _File(msgspec.Struct):
-    """The contents of bench.json."""
+class _File(msgspec.Struct, omit_defaults=True):
+    """The contents of bench.json. Both its tables go by the variants' keys."""
 
     version: int
     results: dict[str, dict[str, Any]]
+    tunings: dict[str, dict[str, Any]] = {}  # What `--tune` found. Each one's `speculate` is the winner.
 
 
 def results_file() -> Path:
@@ -71,37 +72,55 @@ def results_file() -> Path:
     return state_home / "hostler" / "bench.json"
 
 
-def read_results() -> dict[str, dict[str, Any]]:
-    """Returns the stored bench results, by their variants' keys.
-
-    It raises ValueError or OSError for a file that is there but can't be used.
-    """
+def _read() -> _File:
+    """Returns what is stored. It raises ValueError or OSError for a file that is there but can't be used."""
     try:
         stored = msgspec.json.decode(results_file().read_bytes(), type=_File)
     except FileNotFoundError:
-        return {}
+        return _File(FORMAT_VERSION, {})
     except msgspec.DecodeError:
         raise ValueError("it is damaged. Delete it") from None
     if stored.version > FORMAT_VERSION:
         raise ValueError("it is from a newer Hostler")
-    return stored.results
+    return stored
 
 
 def add_results(results: dict[str, dict[str, Any]]) -> None:
     """Stores bench results, in the place of any earlier ones for the same variants."""
+    stored = _read()
+    stored.results |= results
+    _write(stored)
+
+
+def add_tunings(tunings: dict[str, dict[str, Any]]) -> None:
+    """Stores what `--tune` found, in the place of what it found before for the same variants."""
+    stored = _read()
+    stored.tunings |= tunings
+    _write(stored)
+
+
+def stored_winners() -> dict[str, str]:
+    """Returns the best value of `speculate` for each tuned variant, by its key. A damaged file has none."""
+    try:
+        tunings = _read().tunings
+    except (OSError, ValueError):
+        return {}  # The server warns of it as it starts.
+    return {key: tuning["speculate"] for key, tuning in tunings.items() if isinstance(tuning.get("speculate"), str)}
+
+
+def _write(stored: _File) -> None:
     file = results_file()
-    merged = _File(FORMAT_VERSION, read_results() | results)
     file.parent.mkdir(parents=True, exist_ok=True)
     # The file is replaced in one step, so that no reader sees half of it.
     temporary = file.with_suffix(f".{os.getpid()}")
-    temporary.write_bytes(msgspec.json.format(msgspec.json.encode(merged)))
+    temporary.write_bytes(msgspec.json.format(msgspec.json.encode(stored)))
     temporary.replace(file)
 
 
 def stored_speeds() -> dict[str, Speed]:
     """Returns the speed that each benched variant had with one request at a time, by its key."""
     speeds = {}
-    for key, result in read_results().items():
+    for key, result in _read().results.items():
         for level in msgspec.convert(result, _Result).levels:
             if level.concurrency == 1:
                 speeds[key] = Speed(

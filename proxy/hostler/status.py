@@ -4,7 +4,7 @@ from typing import Any
 
 from .catalog import Model
 from .fleet import Worker
-from .variants import AnyVariant, Unservable, as_planned
+from .variants import AnyVariant, Unservable, as_planned, speculation_of
 
 
 def model_status(model: Model) -> dict[str, Any]:
@@ -30,12 +30,22 @@ def _variant_status(variant: AnyVariant, model: Model) -> dict[str, Any]:
         "context": planned.context if planned else None,
         "parallel": planned.concurrency if planned else None,
         "replicas": 1 if variant.settings.server else variant.settings.replicas,
+        **speculation_status(variant),
         "task": info.task if info else None,
         "weights_bytes": info.weights_bytes if info else None,
         "memory_bytes": planned.footprint.of(1) if planned else 0,
         "fits": not (unservable and unservable.too_large),
         "problem": unservable.problem if unservable else None,
         "notices": variant.notices,
+    }
+
+
+def speculation_status(variant: AnyVariant) -> dict[str, Any]:
+    """Says what a variant speculates with, and the draft model's path if it has one."""
+    speculation = speculation_of(variant)
+    return {
+        "speculate": speculation.drafter if speculation else None,
+        "draft": str(speculation.draft.path) if speculation and speculation.draft else None,
     }
 
 
@@ -63,5 +73,6 @@ def worker_status(worker: Worker) -> dict[str, Any]:
         "in_flight": worker.in_flight,
         "parallel": worker.concurrency,
         "context": variant.context,
+        **speculation_status(variant),
         "memory_bytes": variant.footprint.of(1) if is_first else variant.footprint.each,
     }

@@ -10,10 +10,12 @@ from hostler_backends.engines import ENGINES, choose_engine
 from hostler_backends.engines.adapter import Adapter
 from hostler_backends.engines.command import Command
 from hostler_backends.engines.engine import Engine
+from hostler_backends.engines.speculation import Speculation
 from hostler_backends.machine import Gpu
 from hostler_backends.models.info import Format, ModelError, ModelInfo
 from hostler_backends.models.measurement import Measurement
 from hostler_backends.models.memory import Footprint
+from hostler_backends.models.source import Repo
 
 from .config import ServerSettings, VariantSettings
 
@@ -39,6 +41,7 @@ class _Described:
     info: ModelInfo | None = field(default=None, repr=False)  # What its files say. Commands and servers have none.
     rank: int = 0  # A lower one is preferred, and equal ones share the load.
     by_speed: bool = False  # Its model has `prefer: fastest`.
+    missing_draft: Repo | None = None  # The draft model that it names, until that has been downloaded.
 
     @property
     def origin(self) -> str:
@@ -95,6 +98,8 @@ class Variant(_Described):
     footprint: Footprint = Footprint()  # noqa: RUF009 - frozen
     keeps_context: bool = False  # A worker runs with this context, so the budget doesn't choose another.
     context_notice: str | None = None  # It says that the budget left only a very short context, and what would help.
+    speculates_by_default: bool = False  # `speculate: auto` turned it on, so the budget may turn it off.
+    speculation_notice: str | None = None  # It says why an inherited `speculate` doesn't apply.
 
     @property
     def adapter_name(self) -> str:
@@ -107,7 +112,7 @@ class Variant(_Described):
 
     @property
     def notices(self) -> tuple[str, ...]:
-        return (*super().notices, self.context_notice) if self.context_notice else super().notices
+        return (*super().notices, *filter(None, [self.context_notice, self.speculation_notice]))
 
     def with_engine(self, engine: Engine) -> "Variant":
         """Returns it as run by this engine, which decides its concurrency, context and memory."""
@@ -121,6 +126,10 @@ class Variant(_Described):
         engine = self.adapter
         assert isinstance(engine, Engine)
         return self.with_engine(replace(engine, context=min(tokens, engine.info.context_length or tokens)))
+
+    def with_speculation(self, speculation: Speculation) -> "Variant":
+        assert isinstance(self.adapter, Engine)
+        return self.with_engine(replace(self.adapter, speculation=speculation))
 
     def runs_like(self, other: "Variant") -> bool:
         """Says whether a worker that was started for one can serve the other."""
@@ -151,6 +160,7 @@ class Variant(_Described):
             info=self.info,
             rank=self.rank,
             by_speed=self.by_speed,
+            missing_draft=self.missing_draft,
             problem=problem,
             too_large=too_large,
             planned=self,
@@ -179,11 +189,23 @@ def as_planned(variant: AnyVariant) -> Variant | None:
 
 
 def unmeasured_engine(variant: AnyVariant) -> Engine | None:
-    """Returns a variant's engine, if that has not yet been asked about the model."""
+    """Returns the first of `unmeasured_engines`, if there is one."""
+    return next(iter(unmeasured_engines(variant)), None)
+
+
+def unmeasured_engines(variant: AnyVariant) -> list[Engine]:
+    """Lists the engine of a variant and that of its draft model, where they have not yet been asked about it."""
     planned = as_planned(variant)
-    if planned and isinstance(planned.adapter, Engine) and planned.adapter.measurement is None:
-        return planned.adapter
-    return None
+    if not (planned and isinstance(planned.adapter, Engine)):
+        return []
+    engines = (planned.adapter, planned.adapter.draft_engine)
+    return [engine for engine in engines if engine and engine.measurement is None]
+
+
+def speculation_of(variant: AnyVariant) -> Speculation | None:
+    """Returns how a variant speculates or would. That is None for a command or a server, of which it is unknown."""
+    planned = as_planned(variant)
+    return planned.adapter.speculation if planned and isinstance(planned.adapter, Engine) else None
 
 
 def environment(settings: VariantSettings) -> Mapping[str, str]:

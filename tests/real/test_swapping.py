@@ -9,7 +9,7 @@ pytestmark = pytest.mark.engines
 
 def test_a_real_chat_model_and_a_real_embedding_model_do_not_evict_each_other(lab):
     models = {"m": real.chat_variant("llama-server"), "e": real.model(real.EMBEDDER)}
-    hostler = lab.hostler(memory="750MiB", models=models)
+    hostler = lab.hostler(memory="650MiB", models=models)
     for _ in range(2):
         assert hostler.chat(max_tokens=1).status_code == 200
         assert hostler.http.post("/v1/embeddings", json={"model": "e", "input": "x"}).status_code == 200

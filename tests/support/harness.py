@@ -236,6 +236,8 @@ class Lab:
             "PYTHONDONTWRITE",
         )
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {"HOME": str(self.home)}
+        # Several test files run at once, and an engine's threads would spin while they wait for a core.
+        self.env["OMP_WAIT_POLICY"] = "passive"
 
     def new_folder(self):
         self._count += 1

@@ -3,6 +3,7 @@
 The last part of PATH says which one. It runs as a program, so that the tests' own process never loads MLX.
 """
 
+import fcntl
 import json
 import shutil
 import sys
@@ -220,6 +221,10 @@ if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    RECIPES[target.name](partial)
-    partial.rename(target)
+    with target.with_name(f".{target.name}.lock").open("w") as lock:
+        # Two test processes may want the same model.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            RECIPES[target.name](partial)
+            partial.rename(target)

@@ -15,9 +15,10 @@ class Rewind(IntEnum):
     """How far back a conversation can be cut. Each level includes those before it."""
 
     NEVER = 0  # It can only be extended.
-    TO_LAST_USER_MESSAGE = 1
-    TO_SYSTEM_PROMPT = 2
-    ANYWHERE = 3
+    TO_END_OF_PROMPT = 1
+    TO_LAST_USER_MESSAGE = 2
+    TO_SYSTEM_PROMPT = 3
+    ANYWHERE = 4
 
 
 @dataclass(frozen=True)

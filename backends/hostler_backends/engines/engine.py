@@ -8,9 +8,10 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from dataclasses import replace as changed
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -25,9 +26,10 @@ from ..protocol.abilities import CONTINUING, Ability
 from ..protocol.request import GENERATING, Json, Request
 from ..protocol.template_rules import TemplateRules
 from .adapter import EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Program
-from .cache_layout import CacheLayout, Rewind
+from .cache_layout import CHECKPOINTS, CacheLayout, Rewind
 from .installation import packages_stamp, stamp
 from .simplify import simplify
+from .speculation import Drafter, Speculation
 from .tool_template import with_tools
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.0}
@@ -48,17 +50,18 @@ class Engine(Program):
     template_variable: ClassVar[str] = "HOSTLER_CHAT_TEMPLATE"
     # How far back it can cut a conversation of a model that has recurrent layers or sliding windows.
     rewind_by_checkpoints: ClassVar[Rewind] = Rewind.NEVER
-    checkpoints: ClassVar[int] = 0  # For each slot.
     counts_each_token = True
     renders_prompts = True
 
     info: ModelInfo
     context: int
     parallel: int
+    checkpoints: int = CHECKPOINTS  # For each slot. With fewer, those nearest its end are kept.
     kv_bits: int | None = None
     gpu: Gpu | None = None
     wired: bool = True  # On Metal, macOS is kept from paging its memory out.
     memory_setting: int | None = None  # The bytes that the config reserves for a worker, in the place of the estimate.
+    speculation: Speculation = Speculation()  # noqa: RUF009 - frozen
     measurement: Measurement | None = field(default=None, compare=False)  # It is None until the engine has been asked.
 
     # The installation
@@ -154,6 +157,25 @@ class Engine(Program):
     def footprint(self) -> Footprint:
         """A worker's peak memory, with every slot full. `command` passes the limits that keep it true."""
 
+    # Speculation
+
+    def speculation_by(self, drafter: Drafter, draft: ModelInfo | None, env: Mapping[str, str]) -> Speculation:
+        """Says how it would speculate with this drafter, or raises a ModelError that says why not. It may block."""
+        raise ModelError(f"{self.name} can't speculate. Use llama-server.")
+
+    def drafter_in_args(self) -> tuple[Drafter, Path | None] | None:
+        """Returns what the user's own flags speculate with, and the draft's path, if they choose anything."""
+        return None
+
+    @cached_property
+    def draft_engine(self) -> Self | None:
+        """The draft model as if it ran by itself with these settings, which tells what it costs."""
+        speculation = self.speculation
+        if speculation.draft is None:
+            return None
+        measurement = speculation.draft_measurement
+        return changed(self, info=speculation.draft, measurement=measurement, speculation=Speculation())
+
     # Its KV cache
 
     @abstractmethod
@@ -163,31 +185,42 @@ class Engine(Program):
     def cache_layout(self, concurrency: int) -> CacheLayout:
         """Describes the cache of a worker that says that it runs this many requests at once."""
         rewind = self.rewind_by_checkpoints if self.needs_checkpoints else Rewind.ANYWHERE
+        if self.needs_checkpoints and self.checkpoints < CHECKPOINTS:
+            rewind = min(rewind, Rewind.TO_END_OF_PROMPT)
         return CacheLayout(slots=concurrency, can_save=True, pool_tokens=self.context, rewind=rewind)
 
     @property
     def needs_checkpoints(self) -> bool:
-        return any(layer.window or layer.state_values for layer, _ in self.shape.layer_counts)
+        # The header is asked too, because llama.cpp's report rounds a very small recurrent state to nothing.
+        is_recurrent = any(layer.state_values for layer, _ in self.info.shape.layer_counts)
+        return is_recurrent or any(layer.window or layer.state_values for layer, _ in self.shape.layer_counts)
 
     def checkpoint_bytes(self, tokens: int, slots: int) -> int:
         """The size of all the checkpoints of so many slots, which hold so many tokens between them."""
-        return self.checkpoints * kv_cache_bytes(self.shape.bounded, tokens, self._cache_bits, requests=slots)
+        if self.rewind_by_checkpoints is Rewind.NEVER:
+            return 0
+        return self.checkpoints * kv_cache_bytes(self.shape.bounded, tokens, self._quantized_bits, requests=slots)
 
     @property
-    def _cache_bits(self) -> int | None:
+    def _quantized_bits(self) -> int | None:
         """The bits that the KV cache really has, if `kv_bits` changes them."""
         return self.kv_bits
 
     def saved_bytes(self, tokens: int) -> int:
         """Estimates the size of the file that a slot with this many tokens is saved to."""
-        return kv_cache_bytes(self.shape, tokens, self._cache_bits) + self.checkpoint_bytes(tokens, slots=1)
+        own = kv_cache_bytes(self.shape, tokens, self._quantized_bits) + self.checkpoint_bytes(tokens, slots=1)
+        return own + self.draft_engine.saved_bytes(tokens) if self.draft_engine else own
 
     def cache_key(self, env: Mapping[str, str]) -> str:
         """Names what a saved KV cache depends on: the weights, the engine and its settings, but not the context."""
         files = _files_of(self.info.path)
         # An argument may name a file that changes the weights, such as a LoRA.
         files += [Path(word) for word in self.args if os.path.isfile(word)]  # noqa: PTH113 - Path's can raise
-        return _digest(self.name, self.identity(env), [stamp(file) for file in files], self.kv_bits, self.args)
+        facts: list[object] = [self.name, self.identity(env), [stamp(file) for file in files], self.kv_bits, self.args]
+        if self.speculation.has_own_cache:
+            # The drafter's cache is saved with the model's.
+            facts += [self.speculation.drafter, self.draft_engine and self.draft_engine.cache_key(env)]
+        return _digest(*facts)
 
     # Starting a worker
 

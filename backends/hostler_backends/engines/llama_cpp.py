@@ -64,6 +64,10 @@ class LlamaCppEngine(Engine):
             return Footprint(each, info.weights_bytes)
         return Footprint(each + info.weights_bytes)
 
+    def _logits_bytes(self, tokens: int) -> int:
+        """The memory for the logits of so many more tokens. They are computed in one buffer, and copied to another."""
+        return 2 * tokens * self.shape.vocabulary * _BYTES_PER_VALUE
+
     @property
     def _compute_bytes(self) -> int:
         """The buffers for one batch: its activations, its logits and its attention mask."""

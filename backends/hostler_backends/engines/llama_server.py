@@ -8,23 +8,28 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
+from typing import Any, Self
 
 from ..machine import Gpu
-from ..models.info import Task
+from ..models.drafts import prediction_layers
+from ..models.info import ModelError, ModelInfo, Task
 from ..models.measurement import NO_ANSWER, Measurement
 from ..models.memory import MIB, Footprint, kv_cache_bytes
 from ..protocol.abilities import CONTINUING, Ability
 from ..protocol.request import Json, Request
-from .cache_layout import CHECKPOINTS, CacheLayout, Rewind
+from .adapter import Cause
+from .cache_layout import CacheLayout, Rewind
 from .dry_run import lines_of_dry_run
 from .llama_cpp import BATCH, POOL_STEP, LlamaCppEngine
 from .llama_cpp_report import DRY_RUN_CONTEXT, is_past_report, read_report
 from .llama_server_adapter import LlamaServerAdapter
 from .llama_server_build import Build, examine_build, old_build_notice, program_stamp
+from .llama_server_speculation import DRAFT_FILE_FLAGS, Drafting, check_build, drafters_in
+from .speculation import Drafter, Speculation, flag_values
 
 _OWN_VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # The starts of the environment variables that configure it.
 _RUNTIME = 90 * MIB
+_NGRAM_TABLE = 16 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +51,6 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
     )
     template_variable = "LLAMA_ARG_CHAT_TEMPLATE"
     rewind_by_checkpoints = Rewind.TO_LAST_USER_MESSAGE
-    checkpoints = CHECKPOINTS
 
     build: Build = Build()  # noqa: RUF009 - frozen
 
@@ -96,7 +100,8 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
 
     def cache_layout(self, concurrency: int) -> CacheLayout:
         is_old = self.build.has_old_slot_files
-        can_save = self.build.takes("--slot-save-path") and not (is_old and self.info.projector)
+        loses_state = is_old and bool(self.info.projector or self.speculation.has_own_cache)
+        can_save = self.build.takes("--slot-save-path") and not loses_state
         return replace(super().cache_layout(concurrency), can_save=can_save, saves_checkpoints=not is_old)
 
     @cached_property
@@ -107,12 +112,79 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         if not self.info.template and not any(word.startswith("--chat-template") for word in self.args):
             # Its fallback template would drop the tools.
             abilities -= {Ability.TOOLS}
+        if self.speculation.loses_logprobs:
+            abilities -= {Ability.LOGPROBS}
         return abilities
+
+    def speculation_by(self, drafter: Drafter, draft: ModelInfo | None, env: Mapping[str, str]) -> Speculation:
+        build = Build.last_seen(env)
+        check_build(drafter, build)
+        drafting = self._drafting
+        if drafting.room < 1:
+            raise ModelError(
+                f"{drafting.slots} slots leave no room for drafts in a batch of {drafting.batch}. Lower `parallel`."
+            )
+        speculation = Speculation(drafter, draft, loses_logprobs=build.has_old_slot_files)
+        if drafter is not Drafter.MTP:
+            return speculation
+        layers = prediction_layers(self.info)
+        if not layers:
+            raise ModelError(f"{self.info.path} has no layers for multi-token prediction. Use `ngram` or a draft.")
+        return replace(speculation, prediction_layers=layers)
+
+    def drafter_in_args(self) -> tuple[Drafter, Path | None] | None:
+        drafters = drafters_in(self.args)
+        if not drafters:
+            return None
+        files = flag_values(self.args, *DRAFT_FILE_FLAGS)
+        return drafters[0], Path(files[-1]) if files else None
+
+    @property
+    def _drafting(self) -> Drafting:
+        return Drafting(self.speculation, self.args, self.concurrency)
 
     @property
     def footprint(self) -> Footprint:
         caches = self.kv_bytes(self.parallel) + self.checkpoint_bytes(self.pool_tokens, self.parallel)
-        return self._footprint(_RUNTIME, caches)
+        own = self._footprint(_RUNTIME, caches + self._speculation_bytes)
+        draft = self.draft_engine
+        if draft is None:
+            return own
+        # Each of the model's checkpoints holds the draft's windows and states too, and so does one for each new draft.
+        snapshots = (self.checkpoints + 1) * draft._snapshot_bytes
+        beside = draft._footprint(0, draft.kv_bytes(self.parallel) + snapshots)
+        if draft.maps_weights and not self.maps_weights:
+            # One flag says how both are loaded.
+            return Footprint(own.each + beside.of(1), own.shared)
+        return Footprint(own.each + beside.each, own.shared + beside.shared)
+
+    @property
+    def _speculation_bytes(self) -> int:
+        """The memory that speculation takes, apart from a draft model."""
+        drafter = self.speculation.drafter
+        if drafter is Drafter.OFF:
+            return 0
+        drafting = self._drafting
+        size = self._logits_bytes(drafting.checked_tokens)
+        if drafting.uses_ngrams:
+            size += _NGRAM_TABLE
+        if any(layer.state_values for layer, _ in self.shape.layer_counts):
+            # A recurrent state can't be rewound past a wrong guess, so each slot keeps a copy from before the draft.
+            size += self._snapshot_bytes
+        if drafter is Drafter.MTP:
+            # It keeps the recurrent states after each token of a draft.
+            size += drafting.model_tokens * kv_cache_bytes(self.shape, 0, requests=self.parallel)
+            # The prediction layers have a context of their own.
+            layers = self.info.shape.layers[-self.speculation.prediction_layers :]
+            shape = replace(self.info.shape, layers=layers)
+            size += kv_cache_bytes(shape, self.pool_tokens, self.kv_bits, requests=self.parallel, batch=BATCH)
+            size += self._compute_bytes
+        return size
+
+    @property
+    def _snapshot_bytes(self) -> int:
+        """The size of one checkpoint for each slot."""
+        return self.checkpoint_bytes(self.pool_tokens, self.parallel) // self.checkpoints
 
     def kv_bytes(self, requests: int) -> int:
         return kv_cache_bytes(self.shape, self.context, self.kv_bits, requests=requests, batch=BATCH, step=POOL_STEP)
@@ -165,7 +237,13 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         if self.kv_bits in (4, 8):
             flags["--cache-type-k"] = f"q{self.kv_bits}_0"
             flags["--cache-type-v"] = f"q{self.kv_bits}_0"
-        return flags
+        return flags | self._drafting.flags(self.kv_bits)
+
+    def cause(self, error: Mapping[str, Any]) -> Cause | None:
+        # When the pool has no room for a batch it tries half of one, and gives up if that leaves a draft out.
+        if "is not inside the current sub-batch" in str(error.get("message")):
+            return Cause.POOL_FULL
+        return super().cause(error)
 
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
         return super().environment(_without_own_settings(inherited, address), address)

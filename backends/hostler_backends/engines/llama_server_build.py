@@ -37,6 +37,7 @@ _LOSSES = {
 """What a user loses with a build that lacks a flag. Hostler's other flags only limit what such a build lacks too."""
 
 _known_builds: dict[str, "Build"] = {}  # By the stamp of the program's file.
+_silent_programs: set[str] = set()  # The stamps of those that have given no help.
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,17 @@ class Build:
             runs, output = _ask("--help", env)
             if not (runs and "--ctx-size" in output):
                 # Starting it will show what is wrong.
+                _silent_programs.add(key)
                 return cls()
             version = Version.read(_ask("--version", env)[1])
             _known_builds[key] = cls(output, has_old_slot_files=bool(version and version.loses_checkpoints))
         return _known_builds[key]
+
+    @classmethod
+    def last_seen(cls, env: Mapping[str, str]) -> "Build":
+        """Does the same, but doesn't run a broken program again. A catalog asks for each of its variants."""
+        key = program_stamp(env)
+        return _known_builds.get(key, cls()) if key in _silent_programs else cls.on_path(env)
 
     def takes(self, flag: str) -> bool:
         if flag == "--kv-unified" and not self.takes("--cache-list"):

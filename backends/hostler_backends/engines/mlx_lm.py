@@ -11,16 +11,17 @@ from typing import Self
 import msgspec
 
 from ..machine import Gpu
-from ..models.info import Format, Task
+from ..models.info import Format, ModelError, ModelInfo, Task
 from ..models.measurement import NO_ANSWER, Attention, Measurement
 from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
 from ..protocol.abilities import Ability
 from ..protocol.request import Request
-from .cache_layout import CHECKPOINTS, CacheLayout, Rewind
+from .cache_layout import CacheLayout, Rewind
 from .dry_run import lines_of_dry_run
 from .engine import PythonEngine
 from .installation import dotted, package_version, package_versions, pip_install
 from .mlx_wheels import why_no_mlx_wheel
+from .speculation import Drafter, Speculation, flag_values
 
 _LARGEST_FUSED_HEAD = 128  # For larger attention heads, Metal holds all the scores of a prefill step, as a CPU does.
 _LEAST_SLOTS = 10
@@ -39,7 +40,6 @@ class MlxLm(PythonEngine):
     tasks = frozenset({Task.CHAT})
     chat_abilities = PythonEngine.chat_abilities | {Ability.IMAGES, Ability.XTC}
     rewind_by_checkpoints = Rewind.TO_SYSTEM_PROMPT
-    checkpoints = CHECKPOINTS
 
     @classmethod
     def installed(cls, env: Mapping[str, str]) -> bool:
@@ -84,7 +84,7 @@ class MlxLm(PythonEngine):
         return NO_ANSWER
 
     def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
-        if self.kv_bits in (4, 8) and not self._cache_bits:
+        if self.kv_bits in (4, 8) and not self._quantized_bits:
             return self, "mlx-lm can't quantise a sliding window's cache, so `kv_bits` has no effect."
         return self, None
 
@@ -105,9 +105,26 @@ class MlxLm(PythonEngine):
     def concurrency(self) -> int:
         # It doesn't batch with a quantised cache or a draft model. Some kinds of cache can't be batched either, but
         # only a running worker knows which.
-        if self._cache_bits or any(word.startswith(("--kv-bits", "--draft-model")) for word in self.args):
+        if self._quantized_bits or self.speculation.draft or flag_values(self.args, "--kv-bits", "--draft-model"):
             return 1
         return self.parallel
+
+    def speculation_by(self, drafter: Drafter, draft: ModelInfo | None, env: Mapping[str, str]) -> Speculation:
+        if draft is None:
+            raise ModelError(f"mlx-lm can't speculate with `{drafter}`. Name a draft model, or use a GGUF build.")
+        for engine in (self, replace(self, info=draft, measurement=self.last_measurement(draft.path, env))):
+            if engine.needs_checkpoints:
+                raise ModelError(
+                    f"{engine.info.path} has recurrent layers or a sliding window, which mlx-lm can't rewind past a "
+                    "wrong guess. Use a GGUF build."
+                )
+        if self.sees_images:
+            raise ModelError("mlx-lm can't draft for a model that sees images. Use a GGUF build.")
+        return Speculation(drafter, draft)
+
+    def drafter_in_args(self) -> tuple[Drafter, Path | None] | None:
+        drafts = flag_values(self.args, "--draft-model")
+        return (Drafter.MODEL, Path(drafts[-1])) if drafts else None
 
     def cache_layout(self, concurrency: int) -> CacheLayout:
         # A slot costs nothing but its tokens, unless it has a recurrent state or a window, and checkpoints of them.
@@ -119,10 +136,25 @@ class MlxLm(PythonEngine):
 
     @property
     def footprint(self) -> Footprint:
-        fixed = _RUNTIME + self.shape.vocabulary * _VOCABULARY_BYTES + _BUFFER_CACHE
-        weights = self.measured.weights_bytes or self.info.weights_bytes
+        loaded = sum(engine._loaded_bytes for engine in self._engines)
+        # The model and its draft take turns to compute.
+        compute = max(engine._compute_bytes for engine in self._engines)
         # Replicas share nothing, because each reads its own copy of the weights.
-        return Footprint(fixed + weights + self._cache_bytes + self._compute_bytes)
+        return Footprint(_RUNTIME + _BUFFER_CACHE + loaded + self._all_cache_bytes + compute)
+
+    @property
+    def _engines(self) -> list[Self]:
+        """The models that a worker runs: this one, and any draft."""
+        return [self, replace(self.draft_engine, parallel=1)] if self.draft_engine else [self]
+
+    @property
+    def _loaded_bytes(self) -> int:
+        weights = self.measured.weights_bytes or self.info.weights_bytes
+        return weights + self.shape.vocabulary * _VOCABULARY_BYTES
+
+    @property
+    def _all_cache_bytes(self) -> int:
+        return sum(engine._cache_bytes for engine in self._engines)
 
     def command(self, address: str) -> list[str]:
         reserved = self.memory_setting or self.footprint.each
@@ -136,17 +168,20 @@ class MlxLm(PythonEngine):
             "--memory": reserved,
             "--wired": reserved if self.wired else 0,
             "--buffer-cache": _BUFFER_CACHE,
-            "--cache-bytes": self._cache_bytes,
+            "--cache-bytes": self._all_cache_bytes,
+            "--checkpoints": self.checkpoints,
             "--shared-step-size": max(self._prefill_step // 4, 1),
         }
-        if self._cache_bits:
-            flags["--kv-bits"] = self._cache_bits
+        if self._quantized_bits:
+            flags["--kv-bits"] = self._quantized_bits
             flags["--quantized-kv-start"] = 0
+        if self.speculation.draft and not self.speculation.by_args:
+            flags["--draft-model"] = self.speculation.draft.path
         words = [str(word) for flag_and_value in flags.items() for word in flag_and_value]
         return [*self.worker_command("mlx_worker"), *words, *self.args]
 
     @property
-    def _cache_bits(self) -> int | None:
+    def _quantized_bits(self) -> int | None:
         """The bits of the KV cache, if it is quantised. With a sliding window it can't be: every request would fail."""
         has_window = any(layer.window for layer, _ in self.shape.layer_counts)
         return self.kv_bits if self.kv_bits in (4, 8) and not has_window else None
@@ -154,7 +189,7 @@ class MlxLm(PythonEngine):
     @property
     def _has_fused_attention(self) -> bool:
         """Whether attention runs without holding its scores in memory."""
-        return self.gpu is Gpu.METAL and not self._cache_bits and self._attention.head_size <= _LARGEST_FUSED_HEAD
+        return self.gpu is Gpu.METAL and not self._quantized_bits and self._attention.head_size <= _LARGEST_FUSED_HEAD
 
     @property
     def _prefill_step(self) -> int:
@@ -191,4 +226,4 @@ class MlxLm(PythonEngine):
 
     def _bytes_of(self, tokens: int, requests: int, batch: int = 0) -> int:
         # Its quantised cache has a 16-bit scale and bias for each 64 values, which is as much as llama.cpp's scales.
-        return kv_cache_bytes(self.shape, tokens, self._cache_bits, requests=requests, batch=batch)
+        return kv_cache_bytes(self.shape, tokens, self._quantized_bits, requests=requests, batch=batch)

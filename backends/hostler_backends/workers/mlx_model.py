@@ -23,9 +23,10 @@ from .model import Body, ChoiceRequest, Generation, Step, Steps, unsupported
 class MlxModel:
     """Implements `LoadedModel`. It is made while the model still loads, so whatever needs the model waits for that."""
 
-    def __init__(self, thread: GenerationThread, context: int) -> None:
+    def __init__(self, thread: GenerationThread, context: int, checkpoints: int) -> None:
         self.thread = thread
         self.context = context
+        self.checkpoints = checkpoints
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -134,8 +135,6 @@ class _Choice:
         submission.turn = Turn(request.body.get("id_slot"), forks)
 
         self._constraint = constraint_for(model, request.body, self._generation.start)
-        if self._constraint and model.thread.model_provider.draft_model:
-            raise unsupported("mlx-lm can't follow a schema with a draft model.")
 
         xtc_protected = [*model.tokenize("\n"), *tokenizer.eos_token_ids]
         submission.sampler = make_sampler(request, tokenizer.vocab_size, xtc_protected)
@@ -158,7 +157,7 @@ class _Choice:
     def _forks(self, prompt_tokens: int) -> list[int]:
         if self._chat_tokenizer is None:
             return forks_of_text(prompt_tokens)
-        return self._chat_tokenizer.forks(prompt_tokens)
+        return self._chat_tokenizer.forks(prompt_tokens)[-self._model.checkpoints :]
 
     def _steps(self, submission: Submission) -> Steps:
         """Turns the generation thread's responses into steps."""

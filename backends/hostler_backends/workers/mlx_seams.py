@@ -20,6 +20,7 @@ mlx-lm 0.32 has no hooks, so Hostler overrides or replaces the names in `_SEAMS`
     _serve_single               to know which requests are served outside a batch
     BatchGenerator              to run the requests in one pool of tokens, as mlx_pool.py explains
     prompt_cache                to keep conversations in slots, with checkpoints, as mlx_slots.py explains
+    speculative_generate_step   to keep a draft's guesses from the sampler, as mlx_drafts.py explains
 """
 
 from collections import deque
@@ -27,6 +28,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from queue import SimpleQueue
 from threading import Event
 from typing import Any
@@ -36,13 +38,17 @@ from mlx_lm import server
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
+from .mlx_drafts import generate_with_draft, without_guesses
 from .mlx_layers import Cache
 from .mlx_pool import PoolLimits, TokenPool
 from .mlx_sampling import LogitsProcessor
 from .mlx_slots import Slots, Turn, note_checkpoint
 from .model import PENALTY_WINDOW
 
+_generate: Any = import_module("mlx_lm.generate")  # In the package, a function of the same name hides it.
+
 _SEAMS = {
+    _generate: ("speculative_generate_step",),
     server: ("_make_sampler", "_make_logits_processors", "BatchGenerator"),
     server.ResponseGenerator: ("_tokenize", "_serve_single", "_next_request"),
 }
@@ -163,6 +169,7 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
         server._make_sampler = lambda submission, tokenizer: submission.sampler
         server._make_logits_processors = lambda submission: submission.logits_processors
         server.BatchGenerator = self._new_pool
+        _generate.speculative_generate_step = partial(generate_with_draft, on_progress=self._report_progress)
         super().__init__(provider, _CacheHooks(self._begin_turn, self._end_turn))
         self._time_budget = server.TimeBudget(_BATCH_SECONDS)
 
@@ -268,12 +275,17 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
             kv_bits=options.kv_bits,
             kv_group_size=options.kv_group_size,
             quantized_kv_start=options.quantized_kv_start,
-            prompt_progress_callback=lambda *progress: self._current.put(progress),
+            prompt_progress_callback=self._report_progress,
         )
         next(steps, None)
+
+    def _report_progress(self, tokens_read: int, total: int) -> None:
+        self._current.put((tokens_read, total))
 
     def _end_turn(self, tokens: list[int], cache: Cache) -> None:
         """Keeps the cache of a request that was served outside a batch. The pool keeps those of its own requests."""
         if self._current.is_unbatched:
+            if self.model_provider.draft_model:
+                tokens = without_guesses(tokens, cache)
             self.slots.make_room(running_bytes=0)
             self.slots.keep(self._current.turn, tokens, cache)

@@ -30,6 +30,7 @@ def _parse_options() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--wired", type=int, required=True, help="most bytes that macOS is kept from paging out")
     parser.add_argument("--buffer-cache", type=int, required=True, help="most bytes of freed buffers that MLX keeps")
     parser.add_argument("--cache-bytes", type=int, required=True, help="most bytes of running and kept KV caches")
+    parser.add_argument("--checkpoints", type=int, required=True, help="most checkpoints of one conversation")
     parser.add_argument("--shared-step-size", type=int, required=True, help="prefill step while other requests decode")
     return parser.parse_known_args()
 
@@ -47,7 +48,7 @@ def _serve(options: argparse.Namespace, host: str, port: int, provider: Any) -> 
         shared_step_size=min(options.shared_step_size, step_size),
     )
     generation_thread = GenerationThread(provider, limits, options.cache_bytes)
-    http_server = Server(options.socket, MlxModel(generation_thread, options.context))
+    http_server = Server(options.socket, MlxModel(generation_thread, options.context, options.checkpoints))
     Thread(target=http_server.serve_forever, daemon=True).start()
     # mlx-lm only logs the death of its generation thread. The worker exits then, so that Hostler starts a new one.
     generation_thread.join()

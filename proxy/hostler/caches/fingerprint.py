@@ -95,7 +95,10 @@ class PromptFingerprint(msgspec.Struct, frozen=True):
     def reusable_bytes(self, held: "PromptFingerprint", rewind: Rewind) -> int:
         """Returns how much of this prompt needn't be read by an engine that holds the other, and rewinds so far."""
         shared = self.shared_bytes(held)
-        if rewind is Rewind.ANYWHERE or shared == held.size:
+        if rewind is Rewind.ANYWHERE:
+            return shared
+        # The engine holds a reply too, so the same prompt again needs a rewind, where a longer one may not.
+        if shared == held.size and (self.size > shared or rewind >= Rewind.TO_END_OF_PROMPT):
             return shared
         if rewind >= Rewind.TO_LAST_USER_MESSAGE and shared >= held.last_user_start:
             return held.last_user_start

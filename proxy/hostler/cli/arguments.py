@@ -97,15 +97,15 @@ def _add_bench(commands: _Commands) -> None:
     bench.add_argument("models", nargs="+", metavar="MODEL", help="a name, perhaps with a selector, or a SOURCE")
     bench.add_argument("--url", help="measure this endpoint instead. A key is read from $HOSTLER_API_KEY")
     bench.add_argument("--prompt-tokens", type=_number, default=256, metavar="N", help="roughly; default: 256")
-    bench.add_argument("--output-tokens", type=_number, default=64, metavar="N", help="at most; default: 64")
+    bench.add_argument("--output-tokens", type=_number, metavar="N", help="at most; default: 64, or 256 with --tune")
     bench.add_argument("--rounds", type=_number, default=2, metavar="N", help="at each level; default: 2")
     bench.add_argument(
         "--concurrency",
         type=_concurrency_levels,
-        default=[1, 2, 4, 8],
         metavar="N,...",
-        help="requests at once; default: 1,2,4,8",
+        help="requests at once; default: 1,2,4,8, or 1,4 with --tune",
     )
+    bench.add_argument("--tune", action="store_true", help="find the fastest kind of speculation, and store it")
 
 
 def _add_status(commands: _Commands) -> None:

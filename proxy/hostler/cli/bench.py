@@ -1,15 +1,10 @@
 """`hostler bench`: measures the speed of each variant of some models, or of any OpenAI endpoint."""
 
 import json
-import os
-import re
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -17,30 +12,35 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-import httpx
 from rich.console import Console
 from rich.progress import Progress
 
 from hostler_backends.models.memory import size_words
 
 from ..speeds import FORMAT_VERSION, add_results, results_file
-from . import CommandError
+from . import CommandError, tune
+from .prompts import random_words
 from .remote import Remote
 from .tables import console, table, text
-from .timing import Workload, measure
+from .temporary import sources_among, temporary_hostler
+from .timing import TIMEOUT_SECONDS, Workload, measure, warm_up
 
 Result = dict[str, Any]
 """One variant's entry in `--json` and in the stored results. It gains `levels` when measured, or else a `problem`."""
 
 _COPIED_FROM_STATUS = ("key", "format", "quantization", "engine", "bits_per_weight", "memory_bytes")
-_WARM_UP = Workload(prompt_tokens=1, output_tokens=8, rounds=1)
-_TIMEOUT_SECONDS = 900
+_OUTPUT_TOKENS = 64
+_CONCURRENCY = (1, 2, 4, 8)
 _COLUMNS = ("AT ONCE", "TTFT P50", "TTFT P95", "PREFILL/S", "DECODE/S", "TOTAL/S", "")
 _BAR_WIDTH = 20
 
 
 def run(arguments: Namespace) -> None:
     """Measures, stores and prints the results. It fails afterwards if any variant could not be measured."""
+    if arguments.tune:
+        tune.run(arguments)
+        return
+    levels = arguments.concurrency or _CONCURRENCY
     with _endpoint(arguments) as remote:
         results: list[Result] = []
         for name in arguments.models:
@@ -48,11 +48,11 @@ def run(arguments: Namespace) -> None:
                 results.append({"model": name, "asked_as": name})
             else:
                 results.extend(_blank_results(remote, name))
-        _measure_all(remote, results, arguments)
+        _measure_all(remote, results, levels, arguments)
 
     measured = [result for result in results if "levels" in result]
     # Routing compares variants by the speed of a single request, so only results that include that level are stored.
-    if not arguments.url and 1 in arguments.concurrency:
+    if not arguments.url and 1 in levels:
         _store(measured)
     if arguments.json:
         print(json.dumps({"version": FORMAT_VERSION, "results": results}, indent=2))
@@ -72,45 +72,13 @@ def _endpoint(arguments: Namespace) -> Iterator[Remote]:
     model is given as a file, a temporary Hostler is started.
     """
     remote = Remote(arguments)
-    sources = [name for name in arguments.models if name.endswith(".gguf") or _is_model_folder(name)]
-    # SIGTERM now raises KeyboardInterrupt, so that it stops the temporary Hostler too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sources = sources_among(arguments.models)
     if arguments.url or (not sources and _is_running(remote)):
         yield remote
         return
-    with _temporary_hostler(arguments, sources) as url:
+    with temporary_hostler(arguments.config, sources) as url:
         remote.url = url
         yield remote
-
-
-@contextmanager
-def _temporary_hostler(arguments: Namespace, sources: list[str]) -> Iterator[str]:
-    """Runs `hostler serve` on a free port, and yields its URL."""
-    command = [sys.executable, "-P", "-m", "hostler", "serve", "--listen", "127.0.0.1:0"]
-    if arguments.config:
-        command += ["--config", arguments.config]
-    command += ["--", *sources]
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
-    ):
-        try:
-            assert process.stdout is not None
-            url = re.search(r"http://\S+(?=/v1)", process.stdout.readline())
-            if url is None:
-                process.wait()
-                log.seek(0)
-                raise CommandError(log.read().strip().removeprefix("hostler: "))
-            yield url[0]
-        finally:
-            process.terminate()
-
-
-def _is_model_folder(name: str) -> bool:
-    if not name:
-        return False
-    has_config = os.path.isfile(f"{name}/config.json")  # noqa: PTH113 - Path.is_file can raise
-    return has_config or name.startswith(("/", "./", "../"))
 
 
 def _is_running(remote: Remote) -> bool:
@@ -141,15 +109,14 @@ def _blank_results(remote: Remote, name: str) -> Iterator[Result]:
         yield result
 
 
-def _measure_all(remote: Remote, results: list[Result], arguments: Namespace) -> None:
+def _measure_all(remote: Remote, results: list[Result], levels: Sequence[int], arguments: Namespace) -> None:
     """Adds the measurements to each result that has no problem, behind a progress bar."""
-    workload = Workload(arguments.prompt_tokens, arguments.output_tokens, arguments.rounds)
-    levels = arguments.concurrency
+    workload = Workload(arguments.prompt_tokens, arguments.output_tokens or _OUTPUT_TOKENS, arguments.rounds)
     measurable = [result for result in results if "problem" not in result]
     stderr = Console(stderr=True, markup=False)
     with (
         Progress(console=stderr, transient=True, disable=not stderr.is_terminal) as progress,
-        remote.client(_TIMEOUT_SECONDS) as http,
+        remote.client(TIMEOUT_SECONDS) as http,
     ):
         http.headers["x-request-id"] = "hostler-bench"
         # Its random prompts would only push the user's own conversations out of the saved caches.
@@ -161,21 +128,13 @@ def _measure_all(remote: Remote, results: list[Result], arguments: Namespace) ->
             try:
                 if not arguments.url:
                     result["load_seconds"] = _time_load(remote, name)
-                result["levels"] = _measure_levels(http, name, levels, workload, on_reply)
+                warm_up(http, name)
+                result["levels"] = [measure(http, name, level, workload, random_words, on_reply) for level in levels]
             except CommandError as error:
                 result["problem"] = str(error)
             else:
                 result |= asdict(workload)
                 result["measured_at"] = datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def _measure_levels(
-    http: httpx.Client, name: str, levels: list[int], workload: Workload, on_reply: Callable[[], None]
-) -> list[dict[str, Any]]:
-    """Measures one variant at each level of concurrency."""
-    # An engine compiles its kernels during its first request, so that request is not counted.
-    measure(http, name, 1, _WARM_UP, on_reply=lambda: None)
-    return [measure(http, name, level, workload, on_reply) for level in levels]
 
 
 def _time_load(remote: Remote, name: str) -> float | None:

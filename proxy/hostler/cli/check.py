@@ -43,8 +43,8 @@ def run(arguments: Namespace) -> None:
 def _row(model_name: str, variant: AnyVariant) -> tuple[object, ...]:
     planned = as_planned(variant)
     source = variant.origin
-    if missing_repo(variant):
-        source += " (will be downloaded)"
+    if repo := missing_repo(variant):
+        source += " (will be downloaded)" if repo == variant.settings.source else f" ({repo} will be downloaded)"
     return (
         model_name,
         ":".join(variant.selectors),

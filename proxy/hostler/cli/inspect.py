@@ -18,7 +18,9 @@ from hostler_backends.models.source import Repo, parse_source, source_name
 from ..budget import Budget
 from ..config import Settings, inherit, load_settings
 from ..inventory.assembly import Assembly
-from ..variants import AnyVariant, Unservable, as_planned, engine_for, environment, from_file, on_engine
+from ..inventory.speculation import SpeculationChooser
+from ..status import speculation_status
+from ..variants import AnyVariant, Unservable, as_planned, engine_for, environment, from_file, on_engine, speculation_of
 from . import CommandError
 from .tables import console, table, text
 
@@ -52,6 +54,9 @@ def _ask_engine(variant: AnyVariant) -> bool:
     except ModelError:
         return False
     asyncio.run(engine.measure(variant.info.path, env))
+    speculation = speculation_of(variant)
+    if speculation and speculation.draft:
+        asyncio.run(engine.measure(speculation.draft.path, env))
     return True
 
 
@@ -75,6 +80,7 @@ def _find_variant(name: str, settings: Settings, budget: Budget) -> AnyVariant:
         guessed = on_engine(variant.model, variant.settings, engines[0], info, gpu)
         fitted = budget.fit([guessed])[guessed]
         return replace(variant, planned=as_planned(fitted))
+    variant = SpeculationChooser().apply(variant)
     return budget.fit([variant])[variant]
 
 
@@ -125,6 +131,7 @@ def _report(info: ModelInfo, variant: AnyVariant, budget: Budget, context: int |
         "tensor_types": {kind: vars(info.tensors[kind]) for kind in largest_first},
         "engine": engine.name if engine else None,
         "parallel": engine.concurrency if engine else None,
+        **speculation_status(variant),
         "measured": engine is not None and engine.measured.layers is not None,
         "problem": variant.problem if isinstance(variant, Unservable) else None,
         "notices": variant.notices,
@@ -163,6 +170,7 @@ def _fact_rows(report: Report) -> list[tuple[str, str]]:
         ("Context limit", limit),
         ("Quantisation", f"{report['quantization']} ({report['quantization_meaning']})"),
         ("Weights", f"{size_words(report['weights_bytes'])}, {report['bits_per_weight']:.2f} bits per weight"),
+        ("Speculation", " ".join(filter(None, [report["speculate"], report["draft"]])) or "-"),
     ]
 
 

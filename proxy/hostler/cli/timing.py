@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 import statistics
 import time
 from collections.abc import Callable
@@ -17,12 +16,9 @@ from hostler_backends.protocol.chunks import read_chunk, read_members
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
 from . import CommandError
+from .prompts import Prompt, random_words
 
-# Each of these words is one token in the usual vocabularies.
-_WORDS = "horse river stone light night house water field road tree wind door fire bird town hill rain ship king bread"
-_INSTRUCTION = "Write a very long story with these words."
-_INSTRUCTION_TOKENS = 12
-_MIN_WORDS = 4
+TIMEOUT_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -53,13 +49,23 @@ class _Timing:
         return self.last_token_at - self.first_token_at
 
 
+def warm_up(http: httpx.Client, model: str) -> None:
+    """Sends a request that is not counted, because an engine compiles its kernels during its first."""
+    measure(http, model, 1, Workload(prompt_tokens=1, output_tokens=8, rounds=1), random_words)
+
+
 def measure(
-    http: httpx.Client, model: str, concurrency: int, workload: Workload, on_reply: Callable[[], None]
+    http: httpx.Client,
+    model: str,
+    concurrency: int,
+    workload: Workload,
+    prompt: Prompt,
+    on_reply: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Sends rounds of `concurrency` simultaneous requests, and returns the figures for that level."""
 
     def send(number: int) -> _Timing:
-        timing = _time_request(http, model, workload)
+        timing = _time_request(http, model, workload, prompt)
         on_reply()
         return timing
 
@@ -106,9 +112,10 @@ def _replies_overlap(timings: list[_Timing]) -> bool:
     return any(later.first_token_at < earlier.last_token_at for earlier, later in pairwise(in_order))
 
 
-def _time_request(http: httpx.Client, model: str, workload: Workload) -> _Timing:
+def _time_request(http: httpx.Client, model: str, workload: Workload, prompt: Prompt) -> _Timing:
     """Sends one streamed request, and notes when its tokens arrive."""
-    body = _random_request(model, workload)
+    body = {"model": model, "max_tokens": workload.output_tokens, **prompt(workload.prompt_tokens)}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
     sent_at = time.perf_counter()
     try:
         with http.stream("POST", "/v1/chat/completions", json=body) as reply:
@@ -126,20 +133,6 @@ def _time_request(http: httpx.Client, model: str, workload: Workload) -> _Timing
         prefill_tokens=max(token_count(usage, "prompt_tokens") - cached_tokens(usage), 0),
         output_tokens=token_count(usage, "completion_tokens") or len(arrivals),
     )
-
-
-def _random_request(model: str, workload: Workload) -> dict[str, Any]:
-    """Builds a chat request. Its prompt is random from the first word on, so that no prompt cache helps."""
-    word_count = max(workload.prompt_tokens - _INSTRUCTION_TOKENS, _MIN_WORDS)
-    words = " ".join(random.choices(_WORDS.split(), k=word_count))
-    return {
-        "model": model,
-        "messages": [{"role": "user", "content": f"{words}\n{_INSTRUCTION}"}],
-        "max_tokens": workload.output_tokens,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
 
 
 def _read_stream(reply: httpx.Response, model: str) -> tuple[list[float], dict[str, Any] | None]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 from hostler_backends.engines import ENGINES
+from hostler_backends.engines.speculation import Drafter
 from hostler_backends.models.info import Format, Task
 from hostler_backends.models.source import Source
 
@@ -28,6 +29,7 @@ class Tuning:
     replicas: Annotated[int, amounts.whole(1, 64)] = 1
     parallel: Annotated[int | None, amounts.or_auto(amounts.whole(1, 4096))] = None
     kv_bits: Annotated[int | None, types.kv_bits] = None
+    speculate: Annotated[Drafter | Source | None, types.speculate] = None
     wired: Annotated[bool, types.flag] = True
     preload: Annotated[bool, types.flag] = False
     pinned: Annotated[bool, types.flag] = False

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
+from hostler_backends.engines.speculation import Drafter
 from hostler_backends.models.info import Format, Task
 from hostler_backends.models.source import Source, parse_source
 
@@ -18,6 +19,7 @@ Reader = Callable[[Value], T]
 
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
+_SPECULATE_WORDS = ("auto", "off", "ngram", "mtp")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _ADDRESS = re.compile(r"(?:http://)?(?:(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]*)):)?(?P<port>\d{1,5})/?")
 _VISIBLE_ASCII = re.compile(r"[!-~]+")
@@ -145,6 +147,20 @@ def _origin(scheme: str, host: str) -> str:
 def source(value: Value) -> Source:
     """Reads a model's file, folder or repo. A relative path starts at the config's folder."""
     return parse_source(value.text(), value.file.parent)
+
+
+def speculate(value: Value) -> Drafter | Source | None:
+    """Reads `speculate`: a drafter, a draft model's source, or None for `auto`."""
+    text = value.text()
+    word = text.lower()
+    # A program that writes YAML may have taken a bare `off` for false.
+    if word in _FALSE or word == "none":
+        return Drafter.OFF
+    if word in _SPECULATE_WORDS:
+        return None if word == "auto" else Drafter(word)
+    if not re.search(r"[./~]", text) and not os.path.lexists(value.file.parent / text):
+        value.fail(f"{text!r} is neither a choice here nor a draft model's source. {suggest(word, _SPECULATE_WORDS)}")
+    return source(value)
 
 
 def folders(value: Value) -> tuple[Path, ...] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from hostler_backends.discovery import Skipped, discover
 from hostler_backends.engines import able_engines
@@ -16,6 +17,7 @@ from ..config import Settings, VariantSettings, inherit
 from ..upstream.listing import Listing
 from ..variants import AnyVariant, Unservable, Variant, engine_for, environment, from_command, from_file, unreadable
 from .attached import listed_variants, on_server
+from .speculation import SpeculationChooser
 
 DEFAULT_ORDER = ["mlx", "gguf"] if APPLE_SILICON else ["gguf", "mlx"]
 
@@ -48,8 +50,12 @@ class Assembly:
             models[name] = replace(model, variants=tuple(fitted[variant] for variant in model.variants))
         return Catalog(models.values(), skipped)
 
+    @cached_property
+    def _speculation(self) -> SpeculationChooser:
+        return SpeculationChooser(self.download_failures)
+
     def _configured_variant(self, name: str, settings: VariantSettings) -> AnyVariant:
-        variant = self._read_variant(name, settings)
+        variant = self._speculation.apply(self._read_variant(name, settings))
         running = next((each for each in self.running if each.model == name and each.settings == settings), None)
         if running is None:
             return variant
@@ -92,7 +98,8 @@ class Assembly:
                 elif not able_engines(info.format, info.task):
                     skipped.append(Skipped(info.path, f"can only {info.task}, and that needs a GGUF build.", (name,)))
                 else:
-                    variants.append(from_file(name, inherit(defaults, source=info.path), info, self.budget.machine.gpu))
+                    variant = from_file(name, inherit(defaults, source=info.path), info, self.budget.machine.gpu)
+                    variants.append(self._speculation.apply(variant))
             # A file's name must not become a pattern.
             plain_aliases = [alias for alias in group.aliases if "*" not in alias and "?" not in alias]
             aliases = tuple(alias for alias in plain_aliases if alias.casefold() not in taken)

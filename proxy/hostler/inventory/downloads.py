@@ -14,14 +14,19 @@ from ..variants import AnyVariant, environment
 
 
 def missing_repo(variant: AnyVariant) -> Repo | None:
-    """Returns the repo that a variant is made from, if it has yet to be downloaded."""
-    source = variant.settings.source
-    return source if isinstance(source, Repo) and variant.info is None else None
+    """Returns the first repo that a variant needs, for its model or for its draft, that has yet to be downloaded."""
+    return next(iter(missing_repos([variant])), None)
 
 
 def missing_repos(variants: Iterable[AnyVariant]) -> list[Repo]:
-    repos = dict.fromkeys(missing_repo(variant) for variant in variants)
-    return [repo for repo in repos if repo]
+    repos = []
+    for variant in variants:
+        source = variant.settings.source
+        if isinstance(source, Repo) and variant.info is None:
+            repos.append(source)
+        if variant.missing_draft:
+            repos.append(variant.missing_draft)
+    return list(dict.fromkeys(repos))
 
 
 def settings_for(repo: Repo, settings: Settings) -> VariantSettings:

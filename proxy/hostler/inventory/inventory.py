@@ -14,7 +14,7 @@ from ..config import ServerSettings, Settings
 from ..errors import HostlerError
 from ..fleet import Fleet, Worker
 from ..upstream.listing import LIST_SECONDS, Listing, fetch_listing
-from ..variants import AnyVariant, environment, unmeasured_engine
+from ..variants import AnyVariant, environment, unmeasured_engines
 from .assembly import Assembly
 from .downloads import download, missing_repo, missing_repos
 
@@ -219,15 +219,14 @@ class Inventory:
 
 
 def _unmeasured(variants: Iterable[AnyVariant]) -> list[AnyVariant]:
-    return [variant for variant in variants if unmeasured_engine(variant)]
+    return [variant for variant in variants if unmeasured_engines(variant)]
 
 
 async def _dry_run(variant: AnyVariant) -> None:
-    engine = unmeasured_engine(variant)
-    assert engine is not None
-    measurement = await engine.measure(engine.info.path, environment(variant.settings))
-    if measurement.refusal:
-        log.warning("%s: %s", variant.label, engine.explain_refusal(measurement.refusal))
+    for engine in unmeasured_engines(variant):
+        measurement = await engine.measure(engine.info.path, environment(variant.settings))
+        if measurement.refusal:
+            log.warning("%s: %s", variant.label, engine.explain_refusal(measurement.refusal))
 
 
 async def _first_listing(server: ServerSettings) -> Listing:
