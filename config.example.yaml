@@ -15,7 +15,7 @@ swap_after: 10s
 # Serve the models of Hugging Face's, LM Studio's, llama.cpp's and Ollama's folders: true, false, or further folders.
 discover: true
 
-# Disk for conversations' KV caches, which are saved when a model is unloaded. They hold your prompts; 0 turns them off.
+# Disk for conversations' KV caches, so that they outlast a swap or a crash. They hold your prompts; 0 turns them off.
 saved_caches: 10GiB
 
 # ${NAME} reads the environment. Quote it inside [ ] or { }.
@@ -41,6 +41,7 @@ models:
 #-        replicas: 2               # at most; the second starts when the first is full
 #-        parallel: 4               # requests that one worker takes at once
 #-        kv_bits: 8
+#-        speculate: ngram          # what drafts tokens: auto, off, ngram, mtp or a small model's source
 #-        preload: true             # start at launch
 #-        pinned: true              # never unloaded by Hostler's own choice
 #-        stall_timeout: 60s        # a busy worker that shows no progress for this long is hung
