@@ -63,9 +63,9 @@ def test_without_rewinding_a_prompt_is_reused_only_up_to_a_checkpoint():
     held = turn("a", 3)
     edited = fingerprint_of([*chat("a", 3)[:-1], {"role": "user", "content": "edited"}])
     levels = list(Rewind)
-    assert [turn("a", 4).reusable_bytes(held, rewind) for rewind in levels] == [held.size] * 4
-    assert [edited.reusable_bytes(held, rewind) for rewind in levels] == [0, *[held.last_user_start] * 3]
-    assert [turn("b").reusable_bytes(held, rewind) for rewind in levels] == [0, 0, *[held.first_user_start] * 2]
+    assert [turn("a", 4).reusable_bytes(held, rewind) for rewind in levels] == [held.size] * 5
+    assert [edited.reusable_bytes(held, rewind) for rewind in levels] == [0, 0, *[held.last_user_start] * 3]
+    assert [turn("b").reusable_bytes(held, rewind) for rewind in levels] == [0, 0, 0, *[held.first_user_start] * 2]
 
 
 def test_other_tools_share_nothing_because_they_come_first():

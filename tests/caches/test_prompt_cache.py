@@ -203,11 +203,63 @@ async def test_a_cache_that_is_gone_makes_way_for_the_next_best(engine):
         assert use.restored.fingerprint == turn("a")
 
 
-async def test_first_turns_are_saved_only_within_the_allowance_and_conversations_always(engine):
+async def test_past_the_allowance_only_a_conversation_that_has_returned_is_saved(engine):
     engine.saved.count_write(2**40, is_precaution=True)
-    await serve(engine.start(slots=1), unrelated("x"), turn("a", 2), unrelated("y"), tokens=500)
+    dated = [fingerprint_of([{"role": "system", "content": f"It is {hour}."}, *chat("b", 3)[1:]]) for hour in range(5)]
+    await serve(engine.start(slots=1), unrelated("x"), *dated, turn("a"), turn("a", 2), unrelated("y"), tokens=500)
     assert engine.asked == ["0 save"]
     assert await engine.saved.related("key", turn("a"))
+
+
+@pytest.mark.parametrize("abandoned", [[turn("b", 2)], [turn("b", 2), turn("b", 3)]])
+async def test_requests_abandoned_before_an_answer_do_not_get_a_private_chat_saved(engine, abandoned):
+    cache = engine.start(slots=1)
+    await serve(cache, unrelated("secret"), may_save=False)
+    for prompt in abandoned:
+        async with cache.use(prompt, ANY_REQUEST):
+            pass
+    await cache.save_all()
+    assert engine.asked == []
+
+
+async def test_a_conversation_is_still_saved_if_its_next_turn_is_abandoned(engine):
+    cache = engine.start(slots=1)
+    await serve(cache, turn("a"))
+    async with cache.use(turn("a", 2), ANY_REQUEST):
+        pass
+    await cache.save_all()
+    assert engine.asked == ["0 save"]
+
+
+@pytest.mark.parametrize(("may_save", "saves"), [(True, 2), (False, 1)])
+async def test_a_conversation_whose_file_has_gone_is_saved_again_unless_it_has_become_private(engine, may_save, saves):
+    cache = engine.start()
+    await serve(cache, turn("a", 2))
+    await cache.save_all()
+    await engine.saved.settle()
+    Store().remove([entry.name for entry in Store().entries("key")])
+    if not may_save:
+        await serve(cache, turn("a", 3), may_save=False)
+    await cache.save_all()
+    assert engine.asked == ["0 save"] * saves
+
+
+async def test_an_early_turn_in_a_slot_does_not_hide_a_later_one_on_the_disk(engine):
+    earlier = engine.start()
+    await serve(earlier, turn("a", 8))
+    await earlier.save_all()
+    cache = engine.start()
+    await serve(cache, turn("a"))
+    async with cache.use(turn("a", 9), ANY_REQUEST) as use:
+        assert use.held_bytes == turn("a", 8).size
+
+
+async def test_a_prompt_that_only_seems_too_long_has_the_slots_conversation_saved(engine):
+    cache = engine.start(slots=1, pool_tokens=1000)
+    await serve(cache, turn("a"), turn("a", 2), tokens=900)
+    images = [{"type": "image_url", "image_url": {"url": f"data:{number}"}} for number in range(9)]
+    await serve(cache, fingerprint_of([{"role": "user", "content": images}]))
+    assert engine.asked == ["0 save"]
 
 
 async def test_overwritten_first_turns_do_not_push_a_conversation_off_the_disk(engine):

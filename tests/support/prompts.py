@@ -30,5 +30,6 @@ async def serve(cache, *prompts, tokens=100, may_save=True):
     for prompt in prompts:
         async with cache.use(prompt, ANY_REQUEST, may_save) as slot:
             numbers.append(slot.number)
+            slot.answered = True
             slot.usage = usage_of(tokens, cached=0, generated=0)
     return numbers

@@ -8,8 +8,8 @@ A conversation is saved:
 - when a new conversation begins as it does, since the disk is the way to copy from one slot to another;
 - before the checkpoint after its system prompt is pushed out, unless a saved cache has that checkpoint.
 
-Two of these are only precautions: saving in an idle moment, and saving a first turn, which may never get a second.
-They are left out while they would pass an hourly allowance of bytes.
+Two of these are only precautions: saving in an idle moment, and saving a conversation that has never returned for
+another turn, as it may never do. They are left out while they would pass an hourly allowance of bytes.
 """
 
 import asyncio
@@ -57,8 +57,9 @@ class SlotMover:
     async def prepare(self, slot: Slot, prompt: PromptFingerprint, request: Request) -> Entry | None:
         """Readies a slot for a prompt, and returns the saved cache that it was filled from, if any."""
         with self._saver.pausing_watchdog():
-            continues = prompt.continues(slot.fingerprint)
-            entry = None if continues else await self._find_saved_prefix(slot, prompt)
+            # Even where the slot has an earlier turn, the disk may have a much later one.
+            entry = await self._find_saved_prefix(slot, prompt)
+            continues = entry is None and prompt.continues(slot.fingerprint)
             is_earlier_turn = entry is not None and prompt.continues(entry.fingerprint)
             known = slot if continues else entry if is_earlier_turn else None
             tokens = await self._tokens_of(prompt, request, slot, known)
@@ -101,9 +102,11 @@ class SlotMover:
         estimate = (known.tokens if known else 0) + added
         surely_fits = self._has_room(slot, estimate + added)
         affects_others = self._slots.tokens > slot.tokens or known is not slot
-        if surely_fits or not affects_others:
-            return min(estimate, self._pool_tokens - 1)
-        return await self._saver.count_tokens(request) or estimate
+        counted = None
+        if affects_others and not surely_fits:
+            counted = await self._saver.count_tokens(request)
+        # Only a count can show that a prompt is too long. An estimate may be far too high, as it is for small images.
+        return counted or min(estimate, self._pool_tokens - 1)
 
     async def _evict(self, slot: Slot) -> None:
         await self._save_before_loss(slot)
@@ -147,17 +150,22 @@ class SlotMover:
         self._slots.set_prompt(slot, entry.fingerprint, entry.prompt_tokens)
         self._slots.set_tokens(slot, entry.tokens)
         self._slots.touch(slot)
+        slot.saved_as = entry.name
         return True
 
     # Saving
 
     async def save(self, slot: Slot, is_precaution: bool = False, extra_age: float = 0) -> None:
-        """Saves a slot, if that is on and it has changed. One that fails is not tried again until it changes."""
-        if not (self._saver.is_on and slot.unsaved_tokens and slot.tokens >= _LEAST_TOKENS_TO_SAVE):
+        """Saves a slot, unless the disk has it already. One that fails is not tried again until it changes."""
+        if not self._saver.is_on or slot.tokens < _LEAST_TOKENS_TO_SAVE:
+            return
+        if slot.saved_as and not await self._saver.exists(slot.saved_as):
+            slot.unsaved_tokens = slot.tokens
+        if not slot.unsaved_tokens:
             return
         is_opening = await self._lacks_opening(slot)
         age = time.monotonic() - slot.last_used + extra_age
-        await self._saver.save(slot, is_opening, is_precaution, age)
+        slot.saved_as = await self._saver.save(slot, is_opening, is_precaution, age)
         slot.unsaved_tokens = 0
 
     async def save_all(self, lock: asyncio.Lock) -> None:
@@ -186,9 +194,14 @@ class SlotMover:
         return idle_seconds >= least_seconds and self._saver.allows_precaution
 
     async def _save_before_loss(self, slot: Slot) -> None:
-        if slot.fingerprint.has_reply:
+        if slot.has_returned:
             await self.save(slot)
-        elif slot.tokens >= _LEAST_TOKENS_OF_PRECAUTION and self._saver.allows_precaution:
+        elif not self._saver.allows_precaution:
+            return
+        elif slot.fingerprint.has_reply:
+            # A client that changes its system prompt with each turn sends only such prompts, and none of them returns.
+            await self.save(slot, is_precaution=True)
+        elif slot.tokens >= _LEAST_TOKENS_OF_PRECAUTION:
             await self.save(slot, is_precaution=True, extra_age=_FIRST_TURN_AGE)
 
     async def _would_lose_opening(self, slot: Slot, prompt: PromptFingerprint) -> bool:

@@ -103,7 +103,7 @@ class PromptCache:
             slot = use.slot
             tokens_before = slot.tokens
             if not may_save:
-                slot.unsaved_tokens = 0
+                slot.keep_off_disk()
             known = slot if prompt.continues(slot.fingerprint) else None
             self._slots.set_tokens(slot, (known.tokens if known else 0) + self._estimator.tokens_after(prompt, known))
             was_refused = False
@@ -118,7 +118,7 @@ class PromptCache:
                     # The worker still has what it had.
                     self._slots.set_tokens(slot, tokens_before)
                 else:
-                    # This holds even if the client left, because the worker has read some or all of the prompt.
+                    # This holds even if the client left, because the worker may have read some or all of the prompt.
                     self._record(slot, prompt, use, may_save)
         finally:
             self._requests -= 1
@@ -178,10 +178,15 @@ class PromptCache:
         prompt_tokens = token_count(use.usage, "prompt_tokens")
         if prompt_tokens:
             self._estimator.learn(prompt, prompt_tokens)
-        unsaved_tokens = tokens
-        if use.restored or prompt.continues(slot.fingerprint):
-            unsaved_tokens = min(slot.unsaved_tokens + max(tokens - cached_tokens(use.usage), 1), tokens)
-        slot.unsaved_tokens = unsaved_tokens if may_save else 0
+        continues = prompt.continues(slot.fingerprint)
+        is_extended = continues or use.restored is not None
+        if may_save and use.answered:
+            added_tokens = max(tokens - cached_tokens(use.usage), 1)
+            slot.unsaved_tokens = min(slot.unsaved_tokens + added_tokens, tokens) if is_extended else tokens
+        elif not is_extended:
+            # Without an answer, the worker may still hold what it had before, which may have asked not to be saved.
+            slot.keep_off_disk()
+        slot.has_returned = continues and prompt.has_reply
         self._slots.set_prompt(slot, prompt, prompt_tokens or tokens)
         self._slots.set_tokens(slot, tokens)
         self._slots.touch(slot)

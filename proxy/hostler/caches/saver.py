@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -81,8 +82,11 @@ class SlotSaver:
         """Lists the saved caches that this engine can restore, and that share any of the prompt's start."""
         return await self._saved.related(self._key, prompt)
 
-    async def save(self, slot: Slot, is_opening: bool, is_precaution: bool, age: float) -> None:
-        """Returns once the engine has written the file. `age` is the seconds since the cache counts as last used."""
+    async def save(self, slot: Slot, is_opening: bool, is_precaution: bool, age: float) -> str | None:
+        """Returns the saved cache's name once the engine has written it, or None if it wasn't written.
+
+        `age` is the seconds since the cache counts as last used.
+        """
         name = None
         try:
             async with asyncio.timeout(self._time_limit(slot.tokens)):
@@ -93,11 +97,17 @@ class SlotSaver:
                 entry = Entry(VERSION, name, slot.fingerprint, slot.prompt_tokens, slot.tokens, is_opening)
                 await self._saved.add(entry, used=time.time() - age)
                 name = None
+                return entry.name
         except (OSError, Broken) as error:
             log.warning("%s could not save a conversation: %s", self.worker_name, str(error) or "it took too long")
         finally:
             if name:
                 self._saved.discard(name)
+        return None
+
+    async def exists(self, name: str) -> bool:
+        """Says whether a saved cache is still there. The cap or `hostler caches --clear` may have deleted it."""
+        return await asyncio.to_thread(os.path.exists, self._saved.file(name))
 
     async def _write(self, slot: int, name: str) -> int:
         """Has the engine write a slot, and returns the file's size. It is 0 if the engine had emptied the slot."""

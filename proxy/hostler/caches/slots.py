@@ -23,9 +23,16 @@ class Slot:
     prompt_tokens: int = 0  # Those of that prompt.
     tokens: int = 0  # Those of that prompt and its reply.
     unsaved_tokens: int = 0  # What losing it would cost, given what is on the disk. It is 0 if it may not be saved.
+    saved_as: str | None = None  # The name of the saved cache that it was last written to or filled from.
+    has_returned: bool = False  # Its last prompt went on from an earlier turn that was kept, so more turns are likely.
     busy: bool = False  # A request is using it.
     last_used: float = 0
     worth: int = _EMPTY
+
+    def keep_off_disk(self) -> None:
+        """Keeps what it holds now from being saved."""
+        self.unsaved_tokens = 0
+        self.saved_as = None
 
 
 class SlotTable:
@@ -78,5 +85,6 @@ class SlotTable:
     def empty(self, slot: Slot) -> None:
         self.set_prompt(slot, PromptFingerprint(), prompt_tokens=0)
         self.set_tokens(slot, 0)
-        slot.unsaved_tokens = 0
+        slot.keep_off_disk()
+        slot.has_returned = False
         slot.worth = _EMPTY
