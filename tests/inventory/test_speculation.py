@@ -114,6 +114,14 @@ def test_a_draft_with_another_vocabulary_is_refused(variant, tmp_path, tokens, r
     assert reason in variant(speculate="./other.gguf").problem
 
 
+def test_a_recurrent_draft_is_refused_unless_the_model_is_recurrent_too(variant, tmp_path):
+    state = {"ssm__conv_kernel": 4, "ssm__inner_size": 128, "ssm__state_size": 16, "ssm__group_count": 1}
+    tensors = {"token_embd.weight": ("Q8_0", 64, 64), "blk.0.ssm_out.weight": ("Q8_0", 64, 64)}
+    gguf(tmp_path / "hybrid.gguf", tensors=tensors, architecture="qwen35", **state)
+    assert "has recurrent layers" in variant(speculate="./hybrid.gguf").problem
+    assert variant("hybrid.gguf", speculate="./hybrid.gguf").adapter.speculation.draft
+
+
 def test_a_draft_in_the_other_format_is_refused(variant):
     assert "Use its GGUF build" in variant(speculate="./mlx").problem
 

@@ -192,8 +192,8 @@ class Engine(Program):
     @property
     def needs_checkpoints(self) -> bool:
         # The header is asked too, because llama.cpp's report rounds a very small recurrent state to nothing.
-        is_recurrent = any(layer.state_values for layer, _ in self.info.shape.layer_counts)
-        return is_recurrent or any(layer.window or layer.state_values for layer, _ in self.shape.layer_counts)
+        is_recurrent = self.info.shape.is_recurrent or self.shape.is_recurrent
+        return is_recurrent or any(layer.window for layer, _ in self.shape.layer_counts)
 
     def checkpoint_bytes(self, tokens: int, slots: int) -> int:
         """The size of all the checkpoints of so many slots, which hold so many tokens between them."""

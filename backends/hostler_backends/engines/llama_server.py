@@ -124,6 +124,12 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
             raise ModelError(
                 f"{drafting.slots} slots leave no room for drafts in a batch of {drafting.batch}. Lower `parallel`."
             )
+        if draft and draft.shape.is_recurrent and not self.info.shape.is_recurrent:
+            # llama-server would start, and then abort when it had to cut the draft's cache back.
+            raise ModelError(
+                f"{draft.path} has recurrent layers, so llama-server can't draft with it for a model without them. "
+                "Use `ngram` or another draft."
+            )
         speculation = Speculation(drafter, draft, loses_logprobs=build.has_old_slot_files)
         if drafter is not Drafter.MTP:
             return speculation
@@ -168,7 +174,7 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         size = self._logits_bytes(drafting.checked_tokens)
         if drafting.uses_ngrams:
             size += _NGRAM_TABLE
-        if any(layer.state_values for layer, _ in self.shape.layer_counts):
+        if self.shape.is_recurrent:
             # A recurrent state can't be rewound past a wrong guess, so each slot keeps a copy from before the draft.
             size += self._snapshot_bytes
         if drafter is Drafter.MTP:

@@ -73,6 +73,11 @@ class Shape:
         """Each distinct layer, and how many of it the model has."""
         return tuple(Counter(self.layers).items())
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer keeps a recurrent state."""
+        return any(layer.state_values for layer, _ in self.layer_counts)
+
     @cached_property
     def bounded(self) -> "Shape":
         """This shape with only the memory that stops growing: its sliding windows and its recurrent states."""

@@ -226,4 +226,4 @@ def _show(tuning: dict[str, Any], variant: AnyVariant) -> None:
     advice = "`speculate: auto` now uses it."
     if variant.settings.speculate is not None:
         advice = "Set `speculate: auto` in the config to use it."
-    out.print(text(f"The winner is {tuning['speculate']}. {advice}\n"))
+    out.print(text(f"The winner is {tuning['speculate']}. {advice}"), end="\n\n")
