@@ -48,6 +48,11 @@ def test_a_later_system_message_becomes_part_of_its_neighbours(history, normal):
     assert normalize_history(history, ANY) == normal
 
 
+def test_an_earlier_refusal_is_kept_as_the_replys_text():
+    history = [said("user", "a"), said("assistant", None, refusal="No."), said("user", "b")]
+    assert normalize_history(history, ANY)[1] == said("assistant", "No.")
+
+
 def test_nulls_go_and_reasoning_gets_one_name():
     given = said("assistant", "a", name=None, tool_calls=None, reasoning="b", cache_control=1)
     assert normalize_history([given], ANY) == [said("assistant", "a", reasoning_content="b", cache_control=1)]

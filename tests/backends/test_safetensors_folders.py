@@ -132,6 +132,12 @@ def test_a_damaged_file_of_the_tokenizer_is_named(tmp_path, name):
     assert notice.startswith(f"{folder / name} is not ")
 
 
+def test_an_empty_template_is_named(tmp_path):
+    template = files.mlx(tmp_path / "m") / "chat_template.jinja"
+    template.touch()
+    assert describe(template.parent).notices == (f"{template} is empty. Download it again.",)
+
+
 @pytest.mark.parametrize(
     ("template", "expected"),
     [

@@ -1,6 +1,7 @@
 """Ordinary histories work on real chat templates, on the real engines. `--all-templates` tests every shipped one."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,7 @@ FAILING_IN_PYTHON = [
     "llama-cpp-deepseek-r1",
 ]
 FAILING_HISTORIES = {GPT_OSS: {"text beside an earlier call"}}
+FRAGILE = "{% for m in messages %}{{ m.content }}{% if m.content == 'Break.' %}{{ m.no.such() }}{% endif %}{% endfor %}"
 
 
 def pytest_generate_tests(metafunc):
@@ -68,7 +70,8 @@ async def test_a_template_takes_every_history_in_every_api(name, engine):
         for title, history in CORPUS.items():
             for path, body in histories.requests(title).items():
                 prompt = await templates.prompt_for(worker, path, body)
-                if not words_in(history) <= words_in(prompt):
+                prints_parts = re.search(r"type\W+text\W+text\W+X|X\w\d\W+type\W+text", prompt)
+                if prints_parts or not words_in(history) <= words_in(prompt):
                     failures[title] = (path, prompt[-300:])
     if name in FAILING or (name in FAILING_IN_PYTHON and engine != "llama-server"):
         assert failures, "It works now. Take it off the list, here and in docs/templates.md."
@@ -104,6 +107,26 @@ async def test_an_empty_last_reply_leaves_the_prompt_as_it_is_without_it(engine)
         plain = await templates.prompt_for(worker, CHAT, {"messages": [ASK]})
         assert words_in(plain) == words_in(ASK)
         assert await templates.prompt_for(worker, CHAT, {"messages": CORPUS["an empty reply last"]}) == plain
+
+
+@pytest.mark.parametrize("engine", real.CHAT_ENGINES)
+async def test_a_tool_needs_no_description(engine):
+    tool = {"type": "function", "function": {"name": "Xt1", "parameters": {"type": "object", "properties": {}}}}
+    async with templates.worker_with(GPT_OSS, engine) as worker:
+        assert "Xt1" in await templates.prompt_for(worker, CHAT, {"messages": [ASK], "tools": [tool]})
+
+
+@pytest.mark.parametrize("engine", real.CHAT_ENGINES)
+async def test_a_taught_template_describes_the_tools_when_a_call_begins_the_history(engine):
+    body = histories.requests("a call and its result")[CHAT] | {"messages": histories.STEP}
+    async with templates.worker_with("microsoft-Phi-3.5-mini-instruct", engine) as worker:
+        assert "Tells the time." in await templates.prompt_for(worker, CHAT, body)
+
+
+def test_a_template_that_fails_on_a_request_is_no_failure_of_the_worker(lab):
+    hostler = lab.hostler(models={"m": real.parrot_variant("llama-server", args=["--chat-template", FRAGILE])})
+    reply = hostler.chat(messages=[said("user", "Break.")], max_tokens=1)
+    assert reply.status_code == 400, reply.text
 
 
 async def test_a_strict_template_takes_a_tools_image_for_a_model_that_sees():

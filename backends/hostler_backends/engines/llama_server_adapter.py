@@ -25,7 +25,8 @@ _CAUSES = {
     "exceeds the available context size": Cause.TOO_LONG,
     "JSON schema conversion failed": Cause.BAD_REQUEST,
     "unsupported content[].type": Cause.BAD_REQUEST,
-    " at row ": Cause.BAD_REQUEST,  # This is how it says where a template raised an error.
+    "While executing ": Cause.BAD_REQUEST,  # This is how it says where a template failed.
+    " at row ": Cause.BAD_REQUEST,  # This is how older builds say it.
     "Only one completion choice": Cause.UNSUPPORTED,
     "prefill is incompatible with enable_thinking": Cause.UNSUPPORTED,
 }

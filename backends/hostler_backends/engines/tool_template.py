@@ -1,7 +1,8 @@
 """Teaches a chat template that knows no tools, and would drop them without a word, to describe and replay them.
 
 The prelude rewrites `messages` into plain turns, and the model's own template renders those. A conversation without
-tools comes out as it always did. All three engines recognise the <tool_call> form from the template.
+tools comes out as it always did. The tools are described in the first message, so one is added before a call that
+begins a history. All three engines recognise the <tool_call> form from the template.
 """
 
 import re
@@ -10,7 +11,8 @@ import re
 _READS_TOOLS = re.compile(r"""(?<![\w'".])tools\b(?!['"])""")
 _PRELUDE = r"""
 {%- set taught = namespace(messages=[], after_result=false, text='') -%}
-{%- for message in messages -%}
+{%- set opening = [{'role': 'user', 'content': ''}] if tools and messages[0].tool_calls else [] -%}
+{%- for message in opening + messages -%}
   {%- if message.role == 'tool' or (taught.after_result and message.role == 'user' and message.content is string) -%}
     {%- set taught.text = message.content -%}
     {%- if message.role == 'tool' -%}

@@ -185,7 +185,8 @@ def _tokenizer_notices(folder: Path) -> tuple[str, ...]:
     try:
         if template.is_file():
             with template.open(encoding="utf-8") as file:
-                file.read(_MAX_TEMPLATE_CHARACTERS)
+                if not file.read(_MAX_TEMPLATE_CHARACTERS).strip():
+                    notices.append(f"{template} is empty. Download it again.")
     except UnicodeDecodeError:
         notices.append(f"{template} is not UTF-8 text. Download it again.")
     return tuple(notices)

@@ -44,7 +44,10 @@ def normalize_history(messages: Sequence[Json], rules: TemplateRules) -> list[Js
 
 
 def _tidy(message: Json) -> Json:
-    """Drops a message's nulls, its empty text parts and an empty list of calls, and gives its reasoning one name."""
+    """Drops a message's nulls, its empty text parts and an empty list of calls, and gives its reasoning one name.
+
+    No template reads `refusal`, so that becomes the message's text.
+    """
     content = message.get("content")
     if len(message) == 2 and content and isinstance(content, str):
         return message
@@ -53,6 +56,8 @@ def _tidy(message: Json) -> Json:
         tidy["content"] = [part for part in content if part["type"] != "text" or part["text"]]
     if not tidy.get("tool_calls"):
         tidy.pop("tool_calls", None)
+    if not tidy.get("content") and isinstance(tidy.get("refusal"), str):
+        tidy["content"] = tidy.pop("refusal")
     if not tidy.get("content"):
         # OpenAI's API has a null beside calls. Anywhere else, engines want a string.
         keeps_null = "tool_calls" in tidy and "content" not in tidy

@@ -23,6 +23,8 @@ Render = Callable[[Json], Awaitable[str | None]]
 """Returns the prompt for a chat's body, or None if the engine refuses it."""
 
 _WORD = re.compile(r"Zq[a-z]+\d")
+# A template that knows only strings prints a list of parts as it is, in Python's notation or in JSON.
+_PRINTED_PART = re.compile(r"""\btype['"\\: ]+text\b""")
 _PARAMETERS = {
     "type": "object",
     "properties": {"key": {"type": "string", "description": "A key."}},
@@ -111,5 +113,8 @@ async def _takes(render: Render, history: list[Json], refused: frozenset[Shape])
         body |= {"tools": [_TOOL], "tool_choice": "none"}
     prompt = await render(body)
     if prompt is None:
+        return False
+    has_parts = any(isinstance(message["content"], list) for message in body["messages"])
+    if has_parts and _PRINTED_PART.search(prompt):
         return False
     return all(word in prompt for word in _WORD.findall(msgspec.json.encode(history).decode()))

@@ -24,7 +24,7 @@ class Chat:
 
     def __init__(self, body: Body, markup: Markup) -> None:
         self.messages = [_template_message(message) for message in body["messages"]]
-        self.tools = body.get("tools") or None
+        self.tools = [_template_tool(tool) for tool in body.get("tools") or ()] or None
         self.variables = {**body.get("chat_template_kwargs", {})}
         self._markup = markup
 
@@ -101,6 +101,12 @@ def _place_reasoning(message: Body, markup: Markup) -> None:
         message["content"] = ""
     else:
         message["thinking"] = reasoning
+
+
+def _template_tool(tool: Body) -> Body:
+    """Gives a tool the description that the API lets it leave out, because some templates fail without one."""
+    function = tool["function"]
+    return {**tool, "function": {**function, "description": function.get("description") or ""}}
 
 
 def _template_message(message: Body) -> Body:

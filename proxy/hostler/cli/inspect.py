@@ -146,17 +146,22 @@ def _show(report: Report, budget: Budget) -> None:
     out.print(text(report["path"]))
     out.print(table(("Format", report["format"].upper()), _fact_rows(report)), "")
     out.print(table(("TENSOR TYPE", "PARAMETERS", "SIZE", "BITS"), _tensor_rows(report)), "")
-    if not report["engine"]:
+    if report["engine"]:
+        _show_memory(report, budget)
+    elif not report["problem"]:
         out.print("No engine runs this kind of model in this format.")
-        return
+    for warning in filter(None, [report["problem"], *report["notices"]]):
+        out.print(text(f"Warning: {warning}"))
+
+
+def _show_memory(report: Report, budget: Budget) -> None:
+    out = console()
     kv_columns = [f"{bits}-BIT KV" for bits in _KV_BITS]
     out.print(f"Memory of one {report['engine']} worker, and of one request's KV cache:")
     out.print(table(("CONTEXT", *kv_columns), _memory_rows(report)), "")
     out.print(f"* the chosen context. ! over the memory budget of {budget}.")
     source = f"was measured by {report['engine']}" if report["measured"] else "is a guess from the header"
     out.print(f"The cache's shape {source}.")
-    for warning in filter(None, [report["problem"], *report["notices"]]):
-        out.print(text(f"Warning: {warning}"))
 
 
 def _fact_rows(report: Report) -> list[tuple[str, str]]:
