@@ -8,12 +8,20 @@ from hostler_backends.protocol.engine_api import EngineApi, Refused
 from hostler_backends.protocol.template_rules import Shape
 
 
-async def shapes_refused_by(template):
+def joined(parts):
+    return "".join(part["text"] for part in parts)
+
+
+async def shapes_refused_by(template, text_of_parts=joined):
     """Probes an engine whose template is a function of the messages."""
+
+    def as_text(message):
+        content = message["content"]
+        return {**message, "content": text_of_parts(content) if isinstance(content, list) else content}
 
     async def ask(path, body):
         assert (path, body["model"]) == ("/apply-template", "m")
-        return {"prompt": json.dumps(template(body["messages"]))}
+        return {"prompt": json.dumps(template([as_text(message) for message in body["messages"]]))}
 
     return await EngineApi(ask).refused_shapes("m")
 
@@ -58,6 +66,11 @@ def system_only_before_a_question(messages):
 )
 async def test_a_template_is_blamed_for_just_what_it_refuses_or_silently_drops(template, refused):
     assert await shapes_refused_by(template) == refused
+
+
+@pytest.mark.parametrize("text_of_parts", [repr, json.dumps, lambda parts: parts[0]["text"]])
+async def test_a_template_that_prints_a_list_of_parts_or_shows_only_the_first_is_blamed(text_of_parts):
+    assert await shapes_refused_by(list, text_of_parts) == {Shape.TEXT_PARTS}
 
 
 @pytest.mark.parametrize("answer", [Refused("no route", 404), {}, {"prompt": 5}, {"prompt": "for any chat"}], ids=repr)
