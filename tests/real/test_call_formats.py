@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from jinja2 import Environment
 
 from hostler_backends.call_formats import CallFormat, call_format_of
 from hostler_backends.engines.tool_template import with_tools
@@ -40,9 +41,6 @@ CASES = [
 
 
 def render(template, messages, **variables):
-    real.need("mlx-lm")  # It brings jinja2.
-    from jinja2 import Environment
-
     environment = Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     compiled = environment.from_string(re.sub(r"{%-? (end)?generation -?%}", "", template))
