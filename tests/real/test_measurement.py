@@ -6,11 +6,14 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from gguf import GGUFReader
+from msgspec import structs
 
 from hostler.budget import Budget
 from hostler.config import VariantSettings
 from hostler.variants import from_file
 from hostler_backends.engines.llama_server_build import Build
+from hostler_backends.engines.speculation import Drafter
 from hostler_backends.machine import apple_machine
 from hostler_backends.models import describe
 from support import files, hollow, real
@@ -40,6 +43,21 @@ def test_the_budgets_kv_cache_is_llama_servers_at_any_context_and_slots(tmp_path
     measured = measured_engine("llama-server", path, context=32_768, parallel=4)
     for engine in (measured, replace(measured, context=3000, parallel=2, kv_bits=8)):
         assert 0.95 <= engine.kv_bytes(engine.parallel) / real_cache_bytes(engine) <= 1.15
+
+
+def test_a_prediction_layer_that_llama_server_does_not_load_is_not_in_the_estimate(tmp_path):
+    real.need_current_slot_files("llama-server")
+    path = hollow.gguf("Qwen3.5-35B-A3B", tmp_path, layers=4)
+    layer_bytes = sum(tensor.n_bytes for tensor in GGUFReader(path).tensors if tensor.name.startswith("blk.4."))
+    plain = replace(measured_engine("llama-server", path, context=1024, parallel=1), gpu=None)
+    drafting = replace(plain, speculation=plain.speculation_by(Drafter.MTP, None, os.environ))
+
+    def bytes_left_out(engine):
+        whole = replace(engine, measurement=structs.replace(engine.measurement, unused_bytes=0))
+        return whole.footprint.each - engine.footprint.each
+
+    assert bytes_left_out(plain) == layer_bytes > 0
+    assert bytes_left_out(drafting) == 0
 
 
 @pytest.mark.parametrize("family", ["gemma-4-31B", "Nemotron-3-Nano-30B-A3B"])

@@ -59,10 +59,17 @@ class LlamaCppEngine(Engine):
             each += info.projector_bytes + _IMAGE_BUFFERS
         if self.gpu is Gpu.DISCRETE:
             # Each worker copies the weights to the card.
-            return Footprint(each + _GPU_RUNTIME + info.weights_bytes)
+            return Footprint(each + _GPU_RUNTIME + self._loaded_bytes)
         if self.maps_weights:
             return Footprint(each, info.weights_bytes)
-        return Footprint(each + info.weights_bytes)
+        return Footprint(each + self._loaded_bytes)
+
+    @property
+    def _loaded_bytes(self) -> int:
+        """The weights that it copies when it doesn't map their file."""
+        # The dry run drafts nothing, so a worker that does may need the prediction layers that it left out.
+        unused_bytes = 0 if self.speculation.has_own_cache else self.measured.unused_bytes
+        return self.info.weights_bytes - unused_bytes
 
     def _logits_bytes(self, tokens: int) -> int:
         """The memory for the logits of so many more tokens. They are computed in one buffer, and copied to another."""

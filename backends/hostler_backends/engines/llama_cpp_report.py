@@ -1,6 +1,7 @@
 """Reads a measurement from what llama.cpp logs as it makes a context. These are the lines that matter, shortened:
 
     print_info: n_swa = 1024
+    model has unused tensor blk.40.attn_q.weight (size = 9437184 bytes) -- ignoring
     llama_kv_cache: size = 1280.00 MiB ( 16384 cells, ...
     llama_kv_cache_iswa: creating     SWA KV cache, size = 1536 cells
     llama_kv_cache: size = 1200.00 MiB (  1536 cells, ...
@@ -25,6 +26,7 @@ _KV_VALUE_BYTES = 2
 
 _REFUSAL = re.compile(r"error loading model: (.+)")
 _WINDOW = re.compile(r"print_info: n_swa += (\d+)")
+_UNUSED_TENSOR = re.compile(r"model has unused tensor (\S+) \(size = (\d+) bytes")
 _NEXT_CACHE_SLIDES = re.compile(r"creating +SWA KV cache")
 _KV_CACHE = re.compile(r"llama_kv_cache: size = +([\d.]+) MiB \( *(\d+) cells")
 _STATE = re.compile(r"llama_memory_recurrent: size = +([\d.]+) MiB")
@@ -39,6 +41,7 @@ def is_past_report(line: str) -> bool:
 def read_report(lines: Sequence[str]) -> Measurement:
     layers = []
     compute_bytes = 0
+    unused: dict[str, int] = {}  # Each tensor's bytes, by its name.
     window = None
     slides = False
     for line in lines:
@@ -46,6 +49,8 @@ def read_report(lines: Sequence[str]) -> Measurement:
             return Measurement(refusal=match[1].strip())
         if match := _WINDOW.search(line):
             window = int(match[1])
+        elif match := _UNUSED_TENSOR.search(line):
+            unused[match[1]] = int(match[2])
         elif _NEXT_CACHE_SLIDES.search(line):
             slides = True
         elif match := _KV_CACHE.search(line):
@@ -61,4 +66,4 @@ def read_report(lines: Sequence[str]) -> Measurement:
     # The compute buffers come last. Without them the report was cut short, and without a cache it may be worded anew.
     if not (compute_bytes and layers):
         return NO_ANSWER
-    return Measurement(layers=tuple(layers), compute_bytes=compute_bytes)
+    return Measurement(layers=tuple(layers), compute_bytes=compute_bytes, unused_bytes=sum(unused.values()))

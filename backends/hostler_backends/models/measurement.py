@@ -39,6 +39,7 @@ class Measurement(msgspec.Struct, frozen=True):
     attention: Attention | None = None
     weights_bytes: int | None = None  # MLX drops or converts some weights as it loads them.
     compute_bytes: int | None = None  # llama.cpp allocates its compute buffers in advance.
+    unused_bytes: int = 0  # The weights that llama.cpp doesn't load, such as prediction layers unless it drafts.
 
     def correct(self, guess: Shape) -> Shape:
         """Returns a header's shape with the measured dimensions in the place of its own."""
