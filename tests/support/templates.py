@@ -63,7 +63,9 @@ async def worker_with(name, engine):
     """Runs the parrot as if a shipped template were its own, and yields its `Upstream` once that has probed it."""
     template = shipped(name).read_text()
     info = replace(describe(Path(real.parrot_variant(engine)["source"])), template=template)
-    adapter, _ = ENGINES[engine](model="m", info=info, context=256, parallel=1).as_installed(os.environ)
+    # The MLX parrot's tokenizer has no first token, but those of the models whose templates write one do.
+    args = ("--chat-template-args", '{"bos_token": "<s>"}') if engine == "mlx-lm" else ()
+    adapter, _ = ENGINES[engine](model="m", info=info, context=256, parallel=1, args=args).as_installed(os.environ)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # A socket's path must be short.
         socket = f"{folder}/worker.sock"
         env = {adapter.template_variable: template, **adapter.environment(os.environ, socket)}
