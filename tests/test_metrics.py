@@ -85,6 +85,6 @@ def test_status_by_route_and_by_command(lab, hostler):
 def test_a_worker_that_failed_stops_counting_as_down_once_it_is_unloaded(lab):
     hostler = lab.serving(lab.scripted(fail_at_start="no"))
     hostler.chat()
-    assert (hostler.metric("worker_up"), hostler.metric("worker_failures_total")) == (0, 1)
+    assert (hostler.metric("worker_up"), hostler.metric("worker_failures_total")) == (0, 2)
     hostler.http.post("/hostler/unload", json={"model": "m"})
     assert hostler.metric("worker_up") is None

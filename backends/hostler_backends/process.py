@@ -97,6 +97,12 @@ class _Lifeline:
         assert self._shell.stdin is not None
         self._shell.stdin.write(b"%d\n" % pid)
 
+    async def trigger(self) -> None:
+        """Has it kill the family now, and waits until it has."""
+        assert self._shell.stdin is not None
+        self._shell.stdin.close()
+        await self._shell.wait()
+
     async def cancel(self) -> None:
         """Ends it without letting it act."""
         with suppress(ProcessLookupError):
@@ -165,8 +171,19 @@ class Process(asyncio.SubprocessProtocol):
         """Ends the program and its family: with SIGTERM, and after `grace` seconds with SIGKILL.
 
         It returns when they are gone and their last output has been read. Call it also for a program that has exited
-        by itself, whose children may still run.
+        by itself, whose children may still run. It never raises.
         """
+        try:
+            await self._stop_family(grace)
+            await self._lifeline.cancel()
+        except Exception:
+            # Finding the family takes descriptors and a thread, and Hostler may have none left. The lifeline does.
+            await self._lifeline.trigger()
+            family.send(signal.SIGKILL, self.pid, [])
+            await self.exited.wait()
+        self._transport.close()
+
+    async def _stop_family(self, grace: float) -> None:
         running_pid = None if self.exited.is_set() else self.pid
         members = await asyncio.to_thread(family.members, self._marker, running_pid)
         if grace and not self.exited.is_set():
@@ -176,8 +193,6 @@ class Process(asyncio.SubprocessProtocol):
         family.send(signal.SIGKILL, self.pid, members)
         await self.exited.wait()
         await self._wait_until_gone(members, _AFTER_KILL_SECONDS)
-        self._transport.close()
-        await self._lifeline.cancel()
 
     async def _wait_until_gone(self, members: list[psutil.Process], seconds: float) -> None:
         """Waits at most this long for the program, its output and its family to end."""

@@ -55,6 +55,19 @@ def unavailable(code: str, message: str, retry_after: int = 1) -> HostlerError:
     return HostlerError(503, code, message, Culprit.NOBODY, retry_after=retry_after)
 
 
+def shutting_down() -> HostlerError:
+    return unavailable("shutting_down", "Hostler shut down before the reply was done.")
+
+
+def internal_error() -> HostlerError:
+    return HostlerError(500, "internal_error", "Hostler hit a bug; its log has more.", Culprit.NOBODY)
+
+
+def out_of_descriptors() -> HostlerError:
+    fix = "Close idle connections, or raise its limit of open files."
+    return unavailable("overloaded", f"Hostler has no file descriptor to spare. {fix}")
+
+
 def worker_failed(message: str) -> HostlerError:
     """Returns a 502, for a worker's failure. The request may be tried on another worker."""
     return HostlerError(502, "worker_failed", message, Culprit.WORKER, Retry.ELSEWHERE)

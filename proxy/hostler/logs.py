@@ -4,11 +4,11 @@ Control characters are escaped, so that a name or a worker's output can't steer 
 """
 
 import logging
-import sys
 import time
 from collections import deque
-from contextlib import suppress
 from typing import NamedTuple
+
+from .output import STDERR, output
 
 _MAX_OWN_LINES = 500
 _MAX_WORKER_LINES = 1000
@@ -65,14 +65,13 @@ journal = Journal()
 
 
 def write_line(level: str, line: str, model: str = "") -> None:
-    """Writes a line to the journal and to stderr. The caller must have made it printable.
+    """Adds a line to the journal, and queues it for stderr. The caller must have made it printable.
 
-    Requests are logged straight through this, because `logging` would add a twentieth to the cost of each.
+    Requests are logged straight through this, because `logging` would add a twentieth to the cost of each. Their lines
+    wait for the server's next tick, since waking the writing thread for each would cost as much again.
     """
     journal.add(model, level, line)
-    # A full disk must not fail a request.
-    with suppress(OSError):
-        sys.stderr.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {line}\n")
+    output.write(STDERR, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {level} {line}")
 
 
 class _Handler(logging.Handler):
@@ -82,9 +81,11 @@ class _Handler(logging.Handler):
         lines = [printable(line) for line in self.format(record).split("\n")]
         # The lines after the first are indented, so that none of them can pass for an entry of its own.
         write_line(record.levelname, "\n  ".join(lines), getattr(record, "model", ""))
+        output.flush()
 
 
 def set_up_logging() -> None:
     """Sends Hostler's records from INFO up, and its libraries' from WARNING up, to this log."""
     logging.basicConfig(handlers=[_Handler()], format="%(message)s")
+    logging.captureWarnings(True)
     logging.getLogger("hostler").setLevel(logging.INFO)

@@ -11,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from .caches import Miss
-from .fleet import Fleet, State, Worker
+from .fleet import FAILURES, End, Fleet, State, Worker
+from .output import output
 from .records import RequestRecord
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -76,6 +77,7 @@ class Metrics:
         self._series = cache(families.labelled)
         self._starts = self._counter("worker_starts", "Worker processes started")
         self._failures = self._counter("worker_failures", "Workers that crashed, hung or could not start")
+        self._exits = self._counter("worker_exits", "Worker processes that ended", (*_VARIANT_LABELS, "reason"))
         self._evictions = self._counter("evictions", "Workers that had to make room for another model")
         self._load = self._histogram("worker_load_seconds", "From a worker's spawn to its first token")
 
@@ -115,6 +117,8 @@ class Metrics:
         # These series start at 0, or Prometheus would not see their first count as an increase.
         self._failures.labels(*labels)
         self._evictions.labels(*labels)
+        for end in End:
+            self._exits.labels(*labels, end)
         for miss in set(Miss) - {Miss.FIRST_TURN}:
             self._reread.labels(*labels, miss)
 
@@ -124,9 +128,11 @@ class Metrics:
     def worker_loaded(self, worker: Worker, seconds: float) -> None:
         self._load.labels(*_variant_labels(worker)).observe(seconds)
 
-    def worker_lost(self, worker: Worker) -> None:
-        self._lost_workers.add(_worker_labels(worker))
-        self._failures.labels(*_variant_labels(worker)).inc()
+    def worker_ended(self, worker: Worker, end: End) -> None:
+        self._exits.labels(*_variant_labels(worker), end).inc()
+        if end in FAILURES:
+            self._lost_workers.add(_worker_labels(worker))
+            self._failures.labels(*_variant_labels(worker)).inc()
 
     def _counter(self, name: str, meaning: str, labels: _Labels = _VARIANT_LABELS) -> Counter:
         return Counter(f"hostler_{name}", meaning, labels, registry=self._registry)
@@ -152,6 +158,7 @@ class _FleetGauges(Collector):
         yield _gauge("memory_budget_bytes", "Memory that all workers may use", (), {(): fleet.budget_bytes})
         written = fleet.saved_caches.written_bytes
         yield CounterMetricFamily("hostler_cache_written_bytes", "Bytes of conversations saved to the disk", written)
+        yield CounterMetricFamily("hostler_log_lines_dropped", "Lines that could not be logged", output.dropped_lines)
 
     def _up(self) -> dict[_Labels, int]:
         """A worker that was lost stays at 0, for an alert to see, until it is replaced or its model is unloaded."""

@@ -242,7 +242,7 @@ def test_a_mac_is_kept_awake_only_while_requests_run(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path))
         patch.setattr(sys, "platform", "darwin")
-        mac = host.Host(None)
+        mac = host.Host()
     call = tmp_path / "caffeinate.call"
     mac.tick(busy=False)
     mac.tick(busy=True)

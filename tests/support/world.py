@@ -10,6 +10,7 @@ from hostler.config import Settings
 from hostler.errors import HostlerError, Retry, worker_failed
 from hostler.fleet import Fleet, State, Ticket, roster
 from hostler.fleet import fleet as fleet_module
+from hostler.fleet.supervisor import Fault
 from hostler.variants import Variant
 
 from .prompts import ANY_REQUEST
@@ -75,7 +76,7 @@ class PretendProcess:
         await asyncio.sleep(EXIT_SECONDS)
         assert world.used_memory() == world.fleet.reserved_bytes
         del world.processes[self._worker]
-        world.fleet.ended(self._worker, "crashed" if self.crash.is_set() else None)
+        world.fleet.ended(self._worker, Fault("crashed", died=True) if self.crash.is_set() else None)
 
 
 class World:

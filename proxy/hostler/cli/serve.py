@@ -2,12 +2,9 @@
 
 import json
 import logging
-import resource
 import shlex
 import signal
-import sys
 from argparse import Namespace
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -15,20 +12,21 @@ import uvloop
 
 from hostler_backends.protocol.abilities import Ability
 
+from .. import descriptors
 from ..budget import Budget
 from ..catalog import Catalog, Model
-from ..config import Settings, config_file, load_settings, with_sources
+from ..config import ConfigError, Settings, config_file, load_settings, with_sources
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import download, missing_repos
 from ..logs import printable, set_up_logging
 from ..loop import AwakeLoop
+from ..output import STDERR, STDOUT, output
 from ..service.host import Host
 from ..web.listen import check_exposure, listen
 from ..web.reload import Reloader
 from ..web.server import serve
 from . import CommandError
 
-_OPEN_FILES = 8192
 _MAX_NAMES_SHOWN = 8
 
 # The route and the body of an example request for each ability, in order of preference.
@@ -43,7 +41,11 @@ def run(arguments: Namespace) -> None:
     """Opens the port, prepares the sources on the command line, and serves until it is told to stop."""
     # SIGHUP asks for a reload. Until the server handles it, it must not end the process.
     signal.signal(signal.SIGHUP, lambda number, frame: None)
-    host = Host(arguments.log_file)
+    try:
+        output.start(arguments.log_file)
+    except OSError as error:
+        raise ConfigError(f"Can't write the log to {arguments.log_file}: {error.strerror}.") from None
+    host = Host()
     reloader = Reloader(config_file(arguments.config))
     settings = _load_settings(arguments)
     check_exposure(settings)
@@ -52,7 +54,7 @@ def run(arguments: Namespace) -> None:
     configured_address = settings.listen
     bound_address = replace(configured_address, port=sockets[0].getsockname()[1])  # These differ for port 0.
     set_up_logging()
-    _raise_open_file_limit()
+    descriptors.raise_limit()
 
     # Until the server handles SIGTERM, it raises KeyboardInterrupt, so that a download is stopped too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -72,7 +74,7 @@ def run(arguments: Namespace) -> None:
 
     settings = as_served(settings)
     reloader.load = lambda: as_served(_load_settings(arguments))
-    print(f"Hostler is listening on {_api_url(settings)}\nMemory budget: {budget}", flush=True)
+    _say(f"Hostler is listening on {_api_url(settings)}\nMemory budget: {budget}")
     uvloop.run(serve(settings, budget, sockets, reloader, host, partial(_greet, settings)), loop_factory=AwakeLoop)
 
 
@@ -84,14 +86,9 @@ def _load_settings(arguments: Namespace) -> Settings:
     return settings
 
 
-def _raise_open_file_limit() -> None:
-    """Makes room for many connections. macOS starts a process with a limit of 256 files, and a stream takes two."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES
-    if hard >= 0:  # A negative limit means that there is none.
-        wanted = min(wanted, hard)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+def _say(text: str, descriptor: int = STDOUT) -> None:
+    output.write(descriptor, text)
+    output.flush()
 
 
 def _prepare_sources(sources: list[str], settings: Settings, budget: Budget) -> None:
@@ -102,7 +99,7 @@ def _prepare_sources(sources: list[str], settings: Settings, budget: Budget) -> 
     without_models = replace(settings, models={}, discover=None)
     assembly = Assembly(with_sources(without_models, sources), budget)
     for repo in missing_repos(assembly.catalog().variants):
-        print(f"Downloading {repo}", file=sys.stderr)
+        _say(f"Downloading {repo}", STDERR)
         failure = uvloop.run(download(repo, settings))
         if failure:
             raise CommandError(failure)
@@ -119,13 +116,12 @@ def _greet(settings: Settings, catalog: Catalog) -> None:
     """Prints the models, the live page's address, and a request to try. Preloaded models come first."""
     usable = [model for model in catalog.models.values() if model.servable]
     models = sorted(usable, key=lambda model: not model.preloads)
-    print(f"Models: {_model_names(models)}")
-    print(f"Live page: http://{settings.listen.for_clients}/ui")
+    lines = [f"Models: {_model_names(models)}", f"Live page: http://{settings.listen.for_clients}/ui"]
     example = _example_request(models)
     if example:
         route, body = example
-        print(f"Try it:\n  {_curl_command(settings, route, body)}")
-    sys.stdout.flush()
+        lines.append(f"Try it:\n  {_curl_command(settings, route, body)}")
+    _say("\n".join(lines))
 
 
 def _model_names(models: list[Model]) -> str:

@@ -14,6 +14,7 @@ from typing import NoReturn
 import yaml
 
 from .error import ConfigError
+from .redaction import without_possible_keys
 from .variables import variable
 
 QUOTED = r"""(?:'[^']*'|"(?:\\[\s\S]|[^"\\])*")"""  # Text in a shell's single or double quotes.
@@ -26,6 +27,7 @@ _VARIABLE_WITHOUT_BRACES = re.compile(r"(?:-[\w-]+=)?\$(?!ORIGIN\b)(?P<name>[A-Z
 _STRAY_NO_BREAK_SPACE = re.compile(rf"{QUOTED}|(?P<stray>(?<![:,\xa0-])\xa0++(?![:#]))")
 _CURLY_QUOTES = tuple("\u201c\u201d\u201e\u2018\u2019")
 _MAX_MERGE_DEPTH = 20
+_LEAST_KEY_LENGTH = 4  # A shorter word is no API key.
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -67,7 +69,7 @@ class Value:
         return isinstance(self.node, yaml.ScalarNode) and not self.node.style
 
     def fail(self, problem: str) -> NoReturn:
-        raise ConfigError(f"{self.place}: {problem}")
+        raise ConfigError(without_possible_keys(f"{self.place}: {problem}"))
 
     def literal(self) -> str:
         """Returns a scalar's text as it was written, with no variable read."""
@@ -181,7 +183,10 @@ class Value:
             # Without its colon and space, an API key becomes part of the name, which other errors would print.
             if secret := re.match(r"(api_keys?)\W", name):
                 key.fail(f"`{secret[1]}` needs a colon and a space before its value.")
-            value = Value(node, self.file, key.line, f"{self.key}.{name}" if self.key else name)
+            # Between { and }, a value whose key was left out is read as a key, and it may be an API key.
+            has_colon = ":" in str(node.start_mark.buffer)[key_node.end_mark.index : node.start_mark.index]
+            shown = name if has_colon or node.value or len(name) < _LEAST_KEY_LENGTH else "[a word without a colon]"
+            value = Value(node, self.file, key.line, f"{self.key}.{shown}" if self.key else shown)
             if key_node.tag.endswith(":merge"):
                 for parent in value.items():
                     merged = replace(parent, key=self.key).entries(depth + 1) | merged

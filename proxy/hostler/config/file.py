@@ -17,6 +17,7 @@ import yaml
 
 from .document import Value
 from .error import ConfigError
+from .redaction import without_possible_keys
 
 _TAB_WIDTHS = (2, 4, 8)
 _PADDING = "\0"  # It keeps the text as long as its layout. YAML refuses a file that holds this character.
@@ -34,7 +35,7 @@ def read_document(file: Path) -> Value:
     try:
         node = _parse(file, text)
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(_syntax_error(file, text, error)) from None
+        raise ConfigError(without_possible_keys(_syntax_error(file, text, error))) from None
     except yaml.reader.ReaderError as error:
         line = _line_at(text, error.position)
         raise ConfigError(f"{file}:{line}: holds a control character. Remove it, or save the file as UTF-8.") from None

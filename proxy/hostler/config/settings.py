@@ -1,6 +1,5 @@
 """The settings, with their defaults. A field that is annotated with a reader is a key of the config."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from hostler_backends.models.source import Source
 from . import amounts, shell, types
 from .amounts import Percent
 from .document import Value
+from .redaction import without_keys
 from .types import Address
 
 FORMAT_VERSION = 1
@@ -106,9 +106,7 @@ class Settings:
 
     def redact(self, text: str) -> str:
         """Returns the text with every API key in it hidden."""
-        for key in sorted(self.keys, key=len, reverse=True):
-            text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(key)}(?![A-Za-z0-9])", "[key]", text)
-        return text
+        return without_keys(text, self.keys)
 
     @property
     def keys(self) -> frozenset[str]:

@@ -1,7 +1,7 @@
 """The workers: their states, the scheduler that decides about them, and the fleet that carries its plans out."""
 
 from .fleet import Fleet
-from .states import State, Worker
+from .states import FAILURES, End, State, Worker
 from .tickets import Grant, Ticket
 
-__all__ = ["Fleet", "Grant", "State", "Ticket", "Worker"]
+__all__ = ["FAILURES", "End", "Fleet", "Grant", "State", "Ticket", "Worker"]

@@ -1,10 +1,14 @@
 """What failures cost a worker or its variant: strikes, backoffs, and giving up on restarts."""
 
+import logging
 import math
 from collections.abc import Sequence
 
 from ..errors import HostlerError, unavailable
-from .states import Worker
+from .states import End, Worker
+from .supervisor import Fault
+
+log = logging.getLogger("hostler")
 
 STRIKES = 3  # The failed requests in a row that take a worker out of rotation.
 _STABLE_SECONDS = 60  # When a worker that lasted this long fails, its variant's earlier failures are forgotten.
@@ -25,7 +29,7 @@ def count_strike(worker: Worker, now: float) -> None:
     worker.trial_at = max(worker.trial_at, now + backoff(worker.strikes - STRIKES + 2))
 
 
-def count_crash(worker: Worker, now: float) -> None:
+def _count_crash(worker: Worker, now: float) -> None:
     """Counts a worker that has ended through a fault against its variant, and sets the backoff before a restart."""
     group = worker.group
     was_stable = worker.ready_at is not None and now - worker.ready_at > _STABLE_SECONDS
@@ -40,9 +44,39 @@ def count_crash(worker: Worker, now: float) -> None:
         group.wanted = min(group.wanted, len(group.workers))
 
 
-def start_error(worker: Worker, fault: str, last_output: Sequence[str], now: float) -> HostlerError:
+def end_of(worker: Worker, fault: Fault | None) -> End:
+    """Says why a worker has ended. A fault outweighs what the fleet had in mind for it."""
+    if fault is None or (worker.faulty and not fault.died):
+        assert worker.end is not None
+        return worker.end
+    return End.START_FAILED if worker.ready_at is None else End.CRASHED
+
+
+def record_fault(worker: Worker, end: End, fault: Fault, last_output: Sequence[str], now: float) -> None:
+    """Logs how a worker failed, and decides when its variant may be started again."""
+    group = worker.group
+    was_let_go = worker.end is not None and not worker.faulty
+    if was_let_go or worker.ready_at is not None:
+        log.warning("%s %s (%s)", worker.id, fault.text, end, extra=worker.log_fields)
+        if not was_let_go:
+            _count_crash(worker, now)
+    elif fault.died and not (fault.lacks_file or group.died_loading or group.start_error):
+        # That may be chance, such as a moment in which memory was short.
+        group.died_loading = True
+        log.warning("%s %s while it loaded, and gets one more try", worker.id, fault.text, extra=worker.log_fields)
+    else:
+        _count_crash(worker, now)
+        group.start_error = _start_error(worker, fault, last_output, now)
+        log.error("%s", group.start_error, extra=worker.log_fields)
+
+
+def _start_error(worker: Worker, fault: Fault, last_output: Sequence[str], now: float) -> HostlerError:
     """Returns the error for a worker that never got ready. Only such a worker's output is sure to hold no prompt."""
-    message = f"{worker.id} can't start: it {fault}."
+    retry_after = max(math.ceil(worker.group.backoff_until - now), 1)
+    if fault.lacks_file:
+        message = f"{worker.variant.model} can't be served now: {worker.id} {fault.text}."
+        return unavailable("model_unavailable", message, retry_after)
+    message = f"{worker.id} can't start: it {fault.text}."
     if last_output:
         message = "\n".join([f"{message} Its last output:", *last_output])
-    return unavailable("worker_start_failed", message, retry_after=math.ceil(worker.group.backoff_until - now))
+    return unavailable("worker_start_failed", message, retry_after)

@@ -9,7 +9,6 @@ import logging
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from hostler_backends.engines.adapter import Program
@@ -21,7 +20,7 @@ from ..upstream.exchange import Upstream
 from ..variants import AnyVariant, Variant
 from .actions import Admit, Drain, Reject, Start, Stop, Wake
 from .draft import Snapshot, reserved_bytes
-from .failures import STRIKES, count_crash, count_strike, start_error
+from .failures import STRIKES, count_strike, end_of, record_fault
 from .lease import Lease
 from .process_supervisor import ProcessSupervisor
 from .queue import Queue
@@ -29,8 +28,8 @@ from .room import surplus
 from .roster import Roster
 from .scheduler import plan
 from .server_supervisor import ServerSupervisor
-from .states import SERVING, State, Worker, WorkerGroup
-from .supervisor import Supervisor
+from .states import SERVING, End, State, Worker, WorkerGroup
+from .supervisor import Fault, Supervisor
 from .tickets import Grant, Ticket, Waiter
 from .watchdog import Watchdog
 
@@ -43,7 +42,7 @@ class Observer(Protocol):
     def worker_started(self, worker: Worker) -> None: ...
     def worker_loaded(self, worker: Worker, seconds: float) -> None: ...
     def worker_evicted(self, worker: Worker) -> None: ...
-    def worker_lost(self, worker: Worker) -> None: ...
+    def worker_ended(self, worker: Worker, end: End) -> None: ...
 
 
 class Fleet:
@@ -90,7 +89,7 @@ class Fleet:
         self.budget_bytes = budget_bytes
         self.saved_caches.set_limit(settings.saved_caches)
 
-    def sync(self, variants: Iterable[AnyVariant]) -> None:
+    def sync(self, variants: Iterable[AnyVariant], end: End = End.RECONFIGURED) -> None:
         """Adopts a catalog's variants. The workers of those that changed or went finish their requests and stop."""
         is_up: dict[Variant, bool] = {}
         for variant in variants:
@@ -101,9 +100,9 @@ class Fleet:
                 is_up[variant.planned] = False
         left_over = self._roster.adopt(is_up)
         for worker in left_over:
-            self._roster.drain(worker)
+            self._roster.drain(worker, end)
         for worker in surplus(self._roster.active, self.budget_bytes):
-            self._roster.drain(worker)
+            self._roster.drain(worker, end)
         for worker in left_over:
             # A server holds no memory here, so its worker goes at once, and its successor can have its id.
             if not worker.variant.managed:
@@ -143,7 +142,7 @@ class Fleet:
                 group.failures = 0
                 workers += group.workers
         for worker in workers:
-            self._roster.drain(worker)
+            self._roster.drain(worker, End.UNLOADED)
         supervisors = [self._supervisors[worker] for worker in workers]
         self._replan()
         for supervisor in supervisors:
@@ -152,7 +151,7 @@ class Fleet:
 
     async def close(self) -> None:
         """Stops every worker, busy or not."""
-        self.sync([])
+        self.sync([], End.SHUTDOWN)
         supervisors = dict(self._supervisors)
         for worker in supervisors:
             self._stop(worker)
@@ -222,6 +221,7 @@ class Fleet:
         worker.last_used = now
         group = worker.group
         group.start_error = None
+        group.died_loading = False
         # From now on it is replaced if it crashes.
         group.wanted = max(group.wanted, sum(1 for other in group.workers if other.ready_at is not None))
         self._replan()
@@ -237,33 +237,25 @@ class Fleet:
         if works:
             self._serve(worker)
         else:
-            self._condemn(worker)
+            self._condemn(worker, End.UNHEALTHY)
         self._replan()
 
     def ending(self, worker: Worker) -> None:
         worker.become(State.STOPPING)
 
-    def ended(self, worker: Worker, fault: str | None = None, last_output: Sequence[str] = ()) -> None:
+    def ended(self, worker: Worker, fault: Fault | None = None, last_output: Sequence[str] = ()) -> None:
         del self._supervisors[worker]
         del self._watchdogs[worker]
         self._roster.remove(worker)
-        if fault:
-            self._record_crash(worker, fault, last_output)
-        elif worker.variant.managed:
-            log.info("%s has stopped", worker.id, extra=worker.log_fields)
+        if worker.variant.managed:
+            end = end_of(worker, fault)
+            self._observer.worker_ended(worker, end)
+            if fault:
+                record_fault(worker, end, fault, [self.redact(line) for line in last_output], time.monotonic())
+            else:
+                log.info("%s has stopped (%s)", worker.id, end, extra=worker.log_fields)
         self._roster.deactivate_if_empty(worker.group)
         self._replan()
-
-    def _record_crash(self, worker: Worker, fault: str, last_output: Sequence[str]) -> None:
-        now = time.monotonic()
-        count_crash(worker, now)
-        self._observer.worker_lost(worker)
-        if worker.ready_at is not None:
-            log.warning("%s %s", worker.id, fault, extra=worker.log_fields)
-            return
-        error = start_error(worker, fault, last_output, now)
-        worker.group.start_error = replace(error, message=self.redact(error.message))
-        log.error("%s", worker.group.start_error, extra=worker.log_fields)
 
     # The watchdogs' and the inventory's reports
 
@@ -275,7 +267,9 @@ class Fleet:
             # A server can't be restarted. The first of its requests to fail now takes it out of rotation.
             worker.strikes = max(worker.strikes, STRIKES - 1)
         elif worker.state is not State.STOPPING:
-            self._condemn(worker)
+            # It is killed at once, or a request that had only been waiting to restore its cache would wait anew.
+            self._condemn(worker, End.HUNG)
+            self._stop(worker)
         worker.upstream.client.give_up(stall)
 
     def server_did_not_list(self, workers: Sequence[Worker], seconds: float) -> None:
@@ -307,7 +301,7 @@ class Fleet:
                 case Drain(worker):
                     log.info("%s makes room for another model", worker.id, extra=worker.log_fields)
                     self._observer.worker_evicted(worker)
-                    self._roster.drain(worker)
+                    self._roster.drain(worker, End.EVICTED)
                 case Stop(worker):
                     self._stop(worker)
                 case Wake(at):
@@ -359,7 +353,8 @@ class Fleet:
         return ProcessSupervisor(worker, variant.adapter, self, self.saved_caches, self._settings.keys)
 
     def _stop(self, worker: Worker) -> None:
-        self._roster.drain(worker)
+        # Only a worker that has been idle for too long is stopped without having been drained.
+        self._roster.drain(worker, End.IDLE)
         worker.become(State.STOPPING)
         self._supervisors[worker].stop()
 
@@ -367,9 +362,9 @@ class Fleet:
         worker.become(State.CHECKING)
         self._supervisors[worker].check()
 
-    def _condemn(self, worker: Worker) -> None:
+    def _condemn(self, worker: Worker, end: End) -> None:
         """Has a worker stopped as soon as its requests have ended. That counts as a crash, so it is replaced."""
-        worker.faulty = True
+        worker.end = end
         worker.become(State.DRAINING)
 
     def _serve(self, worker: Worker) -> None:

@@ -11,7 +11,7 @@ from hostler_backends.protocol.request import Request
 from hostler_backends.protocol.usage import token_count
 
 from ..errors import HostlerError, worker_failed
-from ..upstream.connection import Broken
+from ..upstream.connection import Broken, Exhausted
 from ..upstream.exchange import Exchange, Upstream
 
 _REFUSING_SECONDS = 10  # Some servers answer with errors while they load, so a refusal counts only after this long.
@@ -42,6 +42,8 @@ async def answers(upstream: Upstream, timeout: float) -> bool:
         async with asyncio.timeout(timeout):
             with closing(await upstream.client.get("/health")) as connection:
                 await connection.read_all(2**20)
+    except Exhausted:
+        return True
     except (Broken, TimeoutError):
         return False
     # A program may have no such route, and a 404 or a 501 is an answer too.

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import shutil
 import socket
 import tempfile
@@ -30,7 +31,7 @@ from ..upstream.exchange import Upstream
 from ..variants import environment
 from . import health
 from .states import State, Worker
-from .supervisor import Reports
+from .supervisor import Fault, Reports
 
 log = logging.getLogger("hostler")
 
@@ -78,7 +79,11 @@ class ProcessSupervisor:
 
     async def time_without_work(self, silent_seconds: float) -> float | None:
         assert self._worker.pid is not None
-        used = await asyncio.to_thread(cpu_seconds, self._worker.pid)
+        try:
+            used = await asyncio.to_thread(cpu_seconds, self._worker.pid)
+        except OSError:
+            # Hostler is out of descriptors, and gives the worker the benefit of the doubt.
+            return None
         least = max(self._worker.variant.settings.stall_timeout * _LEAST_CPU_SHARE, _LEAST_CPU_SECONDS)
         # The sum falls when a child of the process exits, which is a sign of work too.
         if abs(used - self._cpu_seconds) < least:
@@ -94,7 +99,7 @@ class ProcessSupervisor:
 
     async def _supervise(self) -> None:
         worker = self._worker
-        fault: str | None = "hit a bug in Hostler"
+        fault: Fault | None = Fault("hit a bug in Hostler")
         try:
             env = environment(worker.variant.settings)
             self._program, notice = await asyncio.to_thread(self._program.as_installed, env)
@@ -102,12 +107,22 @@ class ProcessSupervisor:
                 log.warning("%s: %s", worker.id, notice, extra=worker.log_fields)
             with _listener(self._program) as listener:
                 fault = await self._run_process(listener, env)
+            if fault and worker.ready_at is None:
+                fault = await self._missing_model() or fault
         except (OSError, ValueError) as error:
-            fault = f"could not be run ({error})"
+            fault = Fault(f"could not be run ({error})", lacks_file=isinstance(error, FileNotFoundError))
+        except Exception:
+            log.exception("%s hit a bug in Hostler", worker.id, extra=worker.log_fields)
         finally:
             self._fleet.ended(worker, fault, self._output.last(_QUOTED_LINES))
 
-    async def _run_process(self, listener: _Listener, env: Mapping[str, str]) -> str | None:
+    async def _missing_model(self) -> Fault | None:
+        info = self._worker.variant.info
+        if info is None or await asyncio.to_thread(os.path.exists, info.path):
+            return None
+        return Fault(f"needs {info.path}, which is gone. Put it back, or change its `source`", lacks_file=True)
+
+    async def _run_process(self, listener: _Listener, env: Mapping[str, str]) -> Fault | None:
         """Runs the process until it ends. It returns what went wrong, or None after a stop that was no fault."""
         worker = self._worker
         command = self._program.command(listener.address)
@@ -126,12 +141,12 @@ class ProcessSupervisor:
                 grace = _GRACE_SECONDS
                 monitoring.cancel()
                 await worker.cache.save_all()
-                return None
+                return Fault(process.ending, died=True) if process.exited.is_set() else None
             # A dying process's sockets close just before it exits, and its exit says more.
             await asyncio.wait([exited], timeout=0.1)
             if exited.done():
-                return process.ending
-            return monitoring.result() if monitoring.done() else "stopped producing tokens"
+                return Fault(process.ending, died=True)
+            return Fault(monitoring.result() if monitoring.done() else "stopped producing tokens")
         finally:
             for task in tasks:
                 task.cancel()
@@ -210,7 +225,7 @@ class ProcessSupervisor:
         except TimeoutError:
             return is_busy
         except HostlerError as error:
-            return is_busy and error.culprit is Culprit.NOBODY
+            return error.code == "overloaded" or (is_busy and error.culprit is Culprit.NOBODY)
         return True
 
 

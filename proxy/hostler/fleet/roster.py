@@ -7,7 +7,7 @@ from itertools import count
 
 from ..speeds import Speed
 from ..variants import AnyVariant, Variant
-from .states import LEAVING, SERVING, State, Worker, WorkerGroup
+from .states import LEAVING, SERVING, End, State, Worker, WorkerGroup
 
 
 class Roster:
@@ -65,12 +65,13 @@ class Roster:
         if not (group.workers or group.wanted):
             self.active.pop(group, None)
 
-    def drain(self, worker: Worker) -> None:
+    def drain(self, worker: Worker, end: End) -> None:
         """Marks a worker as leaving, and as one that is not to be replaced."""
         if worker.state in LEAVING:
             return
         group = worker.group
         worker.become(State.DRAINING)
+        worker.end = end
         still_serving = sum(1 for other in group.workers if other.state in SERVING)
         group.wanted = min(group.wanted, still_serving)
         group.drained_at = time.monotonic()

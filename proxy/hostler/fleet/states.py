@@ -21,6 +21,21 @@ class State(StrEnum):
     GONE = "gone"
 
 
+class End(StrEnum):
+    """Why a worker's process ended. The values are the `reason` label of its metric."""
+
+    IDLE = "idle"
+    EVICTED = "evicted"
+    UNLOADED = "unloaded"
+    RECONFIGURED = "reconfigured"  # Its variant changed or went, or `replicas` or `memory` was lowered.
+    SHUTDOWN = "shutdown"
+    CRASHED = "crashed"
+    HUNG = "hung"
+    UNHEALTHY = "unhealthy"  # It ran, but gave no token when it was checked.
+    START_FAILED = "start_failed"
+
+
+FAILURES = (End.CRASHED, End.HUNG, End.UNHEALTHY, End.START_FAILED)
 SERVING = (State.READY, State.FAILING)
 LEAVING = (State.DRAINING, State.STOPPING)
 _WAYS_OUT = {*LEAVING, State.GONE}  # A process may exit in any state.
@@ -48,6 +63,7 @@ class WorkerGroup:
     failed_at: float = float("-inf")
     backoff_until: float = 0
     start_error: HostlerError | None = None  # It is set for as long as the last start is one that failed.
+    died_loading: bool = False  # Its last worker died while it loaded, so the next start is the one more try.
     drained_at: float = 0  # When one of its workers last had to leave.
     retired: bool = False  # The catalog no longer has the variant.
 
@@ -76,11 +92,16 @@ class Worker:
     keep_alive: float | None = None  # What its last request asked for in place of `idle_unload`.
     strikes: int = 0  # Failed requests in a row.
     trial_at: float = 0  # When it may have a trial request, if it is failing.
-    faulty: bool = False  # It is being stopped for a fault, which counts as a crash.
+    end: End | None = None  # Why the fleet has it leave, once it does.
 
     @property
     def variant(self) -> Variant:
         return self.group.variant
+
+    @property
+    def faulty(self) -> bool:
+        """Whether it is being stopped for a fault, which counts as a crash."""
+        return self.end in FAILURES
 
     @property
     def log_fields(self) -> dict[str, str]:

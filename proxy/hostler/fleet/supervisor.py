@@ -6,11 +6,21 @@ happens, and the fleet decides what that means.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from ..caches import PromptCache
 from ..upstream.exchange import Upstream
 from .states import Worker
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What went wrong with a worker that has ended."""
+
+    text: str  # It completes "the worker ...".
+    died: bool = False  # Its process ended without being told to.
+    lacks_file: bool = False  # Its program or its model is no longer on the disk.
 
 
 class Supervisor(Protocol):
@@ -55,5 +65,5 @@ class Reports(Protocol):
     def ending(self, worker: Worker) -> None:
         """The worker has died or is being stopped, and still holds its memory."""
 
-    def ended(self, worker: Worker, fault: str | None = None, last_output: Sequence[str] = ()) -> None:
-        """The worker is gone. This comes exactly once. `fault` completes "the worker ...", unless it was stopped."""
+    def ended(self, worker: Worker, fault: Fault | None = None, last_output: Sequence[str] = ()) -> None:
+        """The worker is gone. This comes exactly once. There is no `fault` if it stopped as it was asked to."""

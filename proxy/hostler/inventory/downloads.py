@@ -1,6 +1,7 @@
 """Downloads a repo that the config or the command line names, in a process of its own to keep the proxy small."""
 
 import asyncio
+import os
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from contextlib import suppress
 from hostler_backends.models.source import Repo
 
 from ..config import Settings, VariantSettings, inherit
+from ..output import STDERR, output
 from ..variants import AnyVariant, environment
 
 
@@ -44,16 +46,18 @@ def has_own_setup(variant: VariantSettings) -> bool:
 
 
 async def download(repo: Repo, settings: Settings) -> str | None:
-    """Downloads a repo, and returns why that failed if it did. The progress bar goes to Hostler's standard error."""
+    """Downloads a repo, and returns why that failed if it did. A terminal is shown a progress bar."""
     flags = ["--force"] if has_own_setup(settings_for(repo, settings)) else []
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "hostler_backends.engines.download", str(repo), *flags),
         env=environment(VariantSettings()),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
+        # A pipe that nobody reads would stop the download.
+        stderr=None if os.isatty(STDERR) else subprocess.PIPE,
     )
     try:
-        reason, _ = await process.communicate()
+        reason, remarks = await process.communicate()
     finally:
         with suppress(ProcessLookupError, TimeoutError):
             # If this was cancelled, an interrupt has the process remove a partial file that could not be resumed.
@@ -63,6 +67,8 @@ async def download(repo: Repo, settings: Settings) -> str | None:
         with suppress(ProcessLookupError):
             process.kill()
         await process.wait()
+    if remarks:
+        output.write(STDERR, remarks.decode(errors="replace").rstrip())
     if process.returncode == 0:
         return None
     return reason.decode(errors="replace").strip() or f"The download of {repo} was interrupted."

@@ -8,6 +8,7 @@ from contextlib import suppress
 from hostler_backends.engines import listing_interrupts
 from hostler_backends.models.source import Repo
 
+from .. import descriptors
 from ..budget import Budget
 from ..catalog import Catalog, Selection
 from ..config import ServerSettings, Settings
@@ -205,11 +206,20 @@ class Inventory:
             if unmeasured := _unmeasured(staying):
                 await self._measure(unmeasured)
                 catalog = await asyncio.to_thread(assembly.catalog)
+            if descriptors.are_exhausted() and self.opened.is_set():
+                # Files that can't be opened now would pass for missing, and their workers would be stopped.
+                self._job("reassemble", self._assemble_with_descriptors())
+                return
             self.catalog = catalog
             self._fleet.configure(assembly.settings, assembly.budget.bytes)
             self._fleet.sync(self.catalog.variants)
         self._log_new_notices()
         self._job("survey", self._survey())
+
+    async def _assemble_with_descriptors(self) -> None:
+        while descriptors.are_exhausted():
+            await asyncio.sleep(_RETRY_SECONDS)
+        await self._assemble()
 
     def _log_new_notices(self) -> None:
         notices = {(variant.label, notice) for variant in self.catalog.variants for notice in variant.notices}

@@ -15,7 +15,8 @@ from weakref import WeakSet
 
 import msgspec
 
-from .connection import Broken, Connection, Declined, Stalled
+from .. import descriptors
+from .connection import Broken, Connection, Declined, Exhausted, Stalled
 
 # This process's name in the Via header. A request that arrives with it has been sent round in a loop.
 SELF = f"hostler-{secrets.token_hex(8)}"
@@ -161,6 +162,8 @@ class Client:
 def _unreachable(error: OSError | UnicodeError) -> Broken:
     """Returns the error for a failure to connect, with the system's own words for the cause."""
     number = getattr(error, "errno", None) or 0
+    if number in (errno.EMFILE, errno.ENFILE) or descriptors.are_exhausted():
+        return Exhausted("can't be asked, because Hostler is out of file descriptors")
     # The resolver's error numbers may be negative, and a timeout has neither a number nor a text.
     reason = os.strerror(number) if number > 0 else str(error)
     message = f"can't be reached ({reason or 'no answer'})"

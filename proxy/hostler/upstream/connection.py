@@ -25,6 +25,10 @@ class Stalled(Broken):
     """Hostler gave up on the worker."""
 
 
+class Exhausted(Broken):
+    """Hostler had no descriptor for the connection, which says nothing about the worker."""
+
+
 class Connection(asyncio.Protocol):
     """A connection that carries one request at a time.
 

@@ -16,10 +16,10 @@ from hostler_backends.protocol.engine_api import EngineApi
 from hostler_backends.protocol.request import GENERATING, Json, Kind, Request
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
-from ..errors import Culprit, HostlerError, Retry, worker_failed
+from ..errors import Culprit, HostlerError, Retry, out_of_descriptors, worker_failed
 from .activity import Activity, OpenRequest
 from .client import Client
-from .connection import Broken, Connection, Declined
+from .connection import Broken, Connection, Declined, Exhausted
 from .refusals import refusal
 from .sse import EventParser
 
@@ -148,6 +148,8 @@ class Exchange:
                     self._take_events(self._events, await connection.read(), chunks)
                 else:
                     self._take_document(await connection.read_all(_MAX_REPLY_BYTES), chunks)
+        except Exhausted:
+            self._error = out_of_descriptors()
         except Broken as broken:
             self._error = worker_failed(f"{name} {broken}.")
         except UnsupportedRequest as reason:

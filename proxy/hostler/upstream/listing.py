@@ -12,7 +12,7 @@ import msgspec
 from hostler_backends.protocol.chunks import UNREADABLE
 
 from .client import Client
-from .connection import Broken
+from .connection import Broken, Exhausted
 
 LIST_SECONDS = 10
 _MAX_BYTES = 16 * 2**20
@@ -56,6 +56,8 @@ async def fetch_listing(url: str, api_key: str | None, last: Listing, seconds: f
             models = msgspec.json.decode(body, type=_ModelList).data or []
             return Listing(base_url, {model.id: model for model in models if model.id}, problem=None)
         problem = _problem_of(status)
+    except Exhausted:
+        return last
     except Broken as broken:
         problem = str(broken)
     except TimeoutError:

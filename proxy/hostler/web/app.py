@@ -3,6 +3,7 @@
 Routes that go to a worker bypass Starlette, whose cost would be paid on every token.
 """
 
+import asyncio
 import re
 import secrets
 from itertools import count
@@ -11,10 +12,10 @@ from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
 from ..dialects import ROUTES, Dialect, dialect_of
-from ..errors import HostlerError
+from ..errors import HostlerError, shutting_down
 from ..relay import Caller
 from .admin import Admin
-from .endpoint import Endpoint, check_size
+from .endpoint import Endpoint, check_size, unexpected_error
 from .guards import Guards, preflight_headers, read_via, with_cors
 from .responder import Responder, send_whole
 
@@ -66,6 +67,10 @@ class App:
             await self._endpoint.serve(route, caller, Responder(send, dialect, request_id), receive)
         except HostlerError as error:
             await Responder(send, dialect, request_id).fail(error)
+        except asyncio.CancelledError:
+            await Responder(send, dialect, request_id).fail(shutting_down())
+        except Exception:
+            await Responder(send, dialect, request_id).fail(unexpected_error(request_id))
 
     async def _serve_admin(self, dialect: Dialect, scope: Scope, receive: Receive, send: Send) -> None:
         """Serves a route that needs no worker, such as a model list or the live page. A trailing slash is ignored."""

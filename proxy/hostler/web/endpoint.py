@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from starlette.types import Receive
 
+from .. import descriptors
 from ..config import Settings
 from ..dialects import Route
-from ..errors import Culprit, HostlerError, bad_request, unavailable
+from ..errors import HostlerError, bad_request, internal_error, out_of_descriptors, shutting_down
 from ..records import Listener
 from ..relay import Caller, Meter, Relay
 from .responder import Responder
@@ -18,7 +19,6 @@ from .responder import Responder
 log = logging.getLogger("hostler")
 
 MAX_BODY_BYTES = 64 * 2**20
-_SHUT_DOWN = unavailable("shutting_down", "Hostler shut down before the reply was done.")
 _HEARTBEAT_SECONDS = 10
 _UNWATCHED_SECONDS = 0.02
 
@@ -43,15 +43,22 @@ class Endpoint:
             failure = replace(error)
         except asyncio.CancelledError:
             if not watcher.client_left:
-                failure = _SHUT_DOWN
+                failure = shutting_down()
         except Exception:
-            log.exception("request %s hit a bug", caller.request_id)
-            failure = HostlerError(500, "internal_error", "Hostler hit a bug; its log has more.", Culprit.NOBODY)
+            failure = unexpected_error(caller.request_id)
         record = meter.record(failure, watcher.client_left)
         for listener in self._listeners:
             listener(record)
         if failure:
             await responder.fail(failure)
+
+
+def unexpected_error(request_id: str) -> HostlerError:
+    """Returns the client's error for the exception that is being handled, and logs it if it is a bug."""
+    if descriptors.are_exhausted():
+        return out_of_descriptors()
+    log.exception("request %s hit a bug", request_id)
+    return internal_error()
 
 
 async def read_body(receive: Receive) -> bytes:

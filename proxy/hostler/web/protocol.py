@@ -3,6 +3,7 @@
 A request's *head* is its request line and its headers. httptools calls the `on_` methods as it parses.
 """
 
+import asyncio
 import fcntl
 import logging
 import socket
@@ -13,8 +14,9 @@ from http import HTTPStatus
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from .. import descriptors
 from ..dialects import DEFAULT
-from ..errors import HostlerError
+from ..errors import HostlerError, out_of_descriptors
 
 log = logging.getLogger("hostler")
 
@@ -52,6 +54,12 @@ class LimitedProtocol(HttpToolsProtocol):
         self._check_reading(seconds, timeout)
         self._check_sending(seconds, timeout)
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if len(self.connections) > descriptors.max_clients():
+            self._send_error(out_of_descriptors())
+            transport.close()
+
     def data_received(self, data: bytes) -> None:
         if self._sending_seconds is None:
             self._sending_seconds = 0
@@ -77,9 +85,10 @@ class LimitedProtocol(HttpToolsProtocol):
                 raise _TOO_LARGE.with_traceback(None)  # An exception is the only way to stop the parser.
         if self.parser.should_upgrade():
             return  # The parser raises HttpParserUpgrade next, and the request is then parsed again.
+        # This raises for a bad URL, while the head still counts as unanswered.
+        super().on_headers_complete()
         self._in_head = False
         self._head_bytes = 0
-        super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         if self._in_head:
@@ -155,12 +164,17 @@ class LimitedProtocol(HttpToolsProtocol):
         """Closes the connection. The error is sent first if the client has begun a request that has no reply yet."""
         awaits_reply = self._head_bytes > 0 if self._in_head else not self.cycle.response_started
         if awaits_reply and not self.transport.is_closing():
-            body = DEFAULT.error_body(error)
-            head = (
-                f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
-                "content-type: application/json\r\n"
-                f"content-length: {len(body)}\r\n"
-                "connection: close\r\n\r\n"
-            )
-            self.transport.write(head.encode() + body)
+            self._send_error(error)
         self.transport.close()
+
+    def _send_error(self, error: HostlerError) -> None:
+        body = DEFAULT.error_body(error)
+        lines = [
+            f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}",
+            "content-type: application/json",
+            f"content-length: {len(body)}",
+            "connection: close",
+        ]
+        if error.retry_after is not None:
+            lines.append(f"retry-after: {error.retry_after}")
+        self.transport.write("\r\n".join(lines).encode() + b"\r\n\r\n" + body)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hostler_backends.models.info import ModelError
 
+from .. import descriptors
 from ..config import ConfigError, Settings
 
 log = logging.getLogger("hostler")
@@ -29,18 +30,29 @@ class Reloader:
         self.file = file
         self.problem: str | None = None  # why the file's current content was not adopted
         self._requested = asyncio.Event()
+        self._is_postponed = False  # A requested reload waits for a free descriptor.
         self._last_tried = self._read()
 
     def ask(self) -> None:
         """Requests a reload now, whether or not the file has changed."""
         self._requested.set()
 
-    async def run(self, adopt: Callable[[Settings], Awaitable[None]]) -> None:
-        """Watches the file until it is cancelled, and calls `adopt` with the settings of each reload."""
+    async def run(self, adopt: Callable[[Settings], Awaitable[None]], redact: Callable[[str], str]) -> None:
+        """Watches the file until it is cancelled, and calls `adopt` with the settings of each reload.
+
+        `redact` hides the keys that are in use, which a mistake in the file may have put where an error quotes them.
+        """
+        self._redact = redact
         previous = self._last_tried
         while True:
             requested = await self._wait_for_next_poll()
             content = await asyncio.to_thread(self._read)
+            if descriptors.are_exhausted():
+                # The file can't be read now, and would pass for a missing one.
+                self._is_postponed = self._is_postponed or requested
+                continue
+            requested = requested or self._is_postponed
+            self._is_postponed = False
             # A save may be half done, so a change counts only once two polls in a row have read the same bytes.
             has_changed = content != self._last_tried and content == previous
             previous = content
@@ -64,8 +76,8 @@ class Reloader:
             settings = await asyncio.to_thread(self.load)
             await adopt(settings)
         except (ConfigError, ModelError) as error:
-            self.problem = str(error)
-            log.error("the config was not reloaded, and the old one stays: %s", error)
+            self.problem = self._redact(str(error))
+            log.error("the config was not reloaded, and the old one stays: %s", self.problem)
         except Exception:
             self.problem = "Hostler hit a bug; its log has more."
             log.exception("the config was not reloaded")

@@ -15,6 +15,7 @@ from ..config import Settings
 from ..fleet import Fleet
 from ..inventory import Inventory
 from ..metrics import Metrics
+from ..output import output
 from ..records import RecentRequests, log_request
 from ..relay import Relay
 from ..service.host import Host
@@ -71,7 +72,7 @@ async def serve(
         await inventory.start()
         on_ready(inventory.catalog)
         await fleet.saved_caches.trim()
-        await reloader.run(adopt)
+        await reloader.run(adopt, fleet.redact)
 
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -108,6 +109,7 @@ class _Server(uvicorn.Server):
         self._fleet = fleet
 
     async def on_tick(self, counter: int) -> bool:
+        output.flush()
         self._host.tick(busy=self._fleet.busy)
         for connection in list(self.server_state.connections):
             if isinstance(connection, LimitedProtocol):
