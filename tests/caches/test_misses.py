@@ -1,5 +1,7 @@
 """The reason that a request is given for what it read again."""
 
+import asyncio
+
 import pytest
 
 from hostler.caches import CacheReport, Conversations, Miss, PromptFingerprint
@@ -19,7 +21,7 @@ def report(seen, messages, cached=0, layout=LAYOUT, tools=(), model="m", **use):
     """Reports on a chat whose every message has 100 tokens."""
     request = Request(kind=Kind.CHAT, messages=messages, tools=tools)
     use = SlotUse(usage=usage_of(100 * len(messages), cached, generated=1), **use)
-    return seen.report(model, request, PromptFingerprint.of(request), use, layout)
+    return asyncio.run(seen.report(model, request, PromptFingerprint.of(request), use, layout))
 
 
 @pytest.fixture

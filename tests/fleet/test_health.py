@@ -102,7 +102,7 @@ def test_a_busy_worker_is_not_killed_for_a_slow_probe(lab):
         worker.follow(health="hang", gate="never")
         # Another request fails, so the worker is asked for a token while it is busy, and doesn't give one.
         probes = len(worker.seen("probe"))
-        assert hostler.chat(script={"status": 500}).status_code == 502
+        assert hostler.chat(script={"status": 503}).status_code == 502
         assert len(worker.seen("probe")) == probes + 1
         ticks = len(idle.seen("get"))
         wait_until(lambda: len(idle.seen("get")) > ticks + 20)
@@ -137,7 +137,7 @@ def test_a_failing_worker_leaves_the_rotation_and_is_let_back_by_trial(lab):
 def test_bad_requests_cannot_lock_everyone_out_of_the_only_worker(lab):
     worker = lab.scripted()
     hostler = lab.serving(worker)
-    assert [hostler.chat(script={"status": 500}).status_code for _ in range(4)] == [502] * 4
+    assert [hostler.chat(script={"status": 503}).status_code for _ in range(4)] == [502] * 4
     assert hostler.workers("failing")
     assert hostler.chat().status_code == 200
     assert hostler.workers("ready")

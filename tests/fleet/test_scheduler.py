@@ -152,3 +152,9 @@ def test_replicas_leave_together_if_only_that_frees_their_shared_weights():
     replicas = group("a", 0, 0, shared=8, replicas=2)
     actions = decide([waiter(group("b", size=8))], replicas)
     assert actions[:-1] == ["drain a0", "stop a0", "drain a1", "stop a1"]
+
+
+def test_requests_that_must_be_alone_reserve_only_one_replica_between_them():
+    preferred, other = group("a", 1, 1, replicas=2), group("b", 1, rank=1)
+    waiters = [waiter(preferred, other, alone=True) for _ in range(2)] + [waiter(preferred, other) for _ in range(2)]
+    assert decide(waiters, preferred, other) == ["2 to a1", "3 to b0"]

@@ -103,3 +103,21 @@ def test_a_server_that_still_answers_may_read_a_long_prompt_in_silence(lab):
     hostler = lab.hostler(defaults={"stall_timeout": PATIENCE}, servers={"box": server.url})
     assert text_of(hostler.chat(messages=LONG_PROMPT, script={"silence": PATIENCE * 4})) == WHOLE
     wait_until(lambda: len(server.seen("request")) == 1)
+
+
+@pytest.mark.parametrize("after", [0, 1])
+def test_one_stuck_request_goes_on_elsewhere_and_its_neighbour_is_left_alone(lab, after):
+    hostler, worker, pid = serving(lab)
+    with hostler.stream(script={"words": ["x"], "times": 10_000, "gap": 0.01}) as neighbour:
+        script = {"break_after": after, "break_by": "sleep", "once": "x"}
+        assert text_of(hostler.chat(stream=True, script=script)) == WHOLE
+        assert "on one request" in hostler.log
+        assert (alive(pid), hostler.in_flight(), len(worker.seen("request"))) == (True, 1, 3)
+        assert neighbour.status_code == 200
+
+
+def test_a_client_that_does_not_read_hides_no_hang_of_a_request_that_has_begun(lab):
+    hostler, _, pid = serving(lab)
+    with hostler.stream(script={"words": ["x" * 100_000], "times": 300}):
+        assert text_of(hostler.chat(script={"break_after": 1, "break_by": "sleep", "once": "x"})) == WHOLE
+    assert not alive(pid)

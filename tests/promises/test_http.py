@@ -163,7 +163,7 @@ def test_the_log_line_of_a_resumed_request(hostler):
     [
         ("client_error", "absent", {}, "404", "model_not_found"),
         ("unavailable", "missing", {}, "503", "model_unavailable"),
-        ("worker_error", "m", {"status": 500}, "502", "worker_failed"),
+        ("worker_error", "m", {"status": 503}, "502", "worker_failed"),
     ],
 )
 def test_a_failed_request_in_the_log_and_the_metrics(hostler, outcome, model, script, status, code):

@@ -6,6 +6,7 @@ Our workers are slow to start, so each runs only some of the families. With ALL_
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -91,13 +92,31 @@ class Parrot:
     def capabilities(self):
         return self._hostler.http.post("/api/show", json={"model": self._model}).json()["capabilities"]
 
+    def fields(self, reply):
+        """The fields of a chat that makes the model write a reply."""
+        message = {"role": "user", "content": reciter.message_for(self.family, reply, self._rest_of_prompt)}
+        return {"messages": [*self._system, message], "tools": TOOLS, "temperature": 0, "max_tokens": 600}
+
     def say(self, reply, stream=False, **fields):
         """Makes the model write a reply. It returns the client's reasoning, answer, calls and finish reason."""
-        message = {"role": "user", "content": reciter.message_for(self.family, reply, self._rest_of_prompt)}
-        fields = {"messages": [*self._system, message], "tools": TOOLS, "temperature": 0, "max_tokens": 600, **fields}
-        response = self._hostler.chat(self._model, stream=stream, **fields)
+        response = self._hostler.chat(self._model, stream=stream, **self.fields(reply) | fields)
         assert response.status_code == 200, response.text
-        events = events_of(response)[:-1] if stream else [response.json()]
+        return self._summary(events_of(response)[:-1] if stream else [response.json()], stream)
+
+    def say_and_be_killed(self, reply, last_text, **fields):
+        """Does the same, but kills the worker as soon as it has sent a text."""
+        (worker,) = (each for each in self._hostler.workers("ready") if each["model"] == self._model)
+        events = []
+        with self._hostler.stream(self._model, **self.fields(reply) | fields) as response:
+            for line in filter(lambda line: line.startswith("data: {"), response.iter_lines()):
+                events.append(json.loads(line.removeprefix("data: ")))
+                assert "error" not in events[-1], line
+                if worker and "".join(self._summary(events, stream=True)[:2]).endswith(last_text):
+                    os.kill(worker["pid"], signal.SIGKILL)
+                    worker = None
+        return self._summary(events, stream=True)
+
+    def _summary(self, events, stream):
         choices = [event["choices"][0] for event in events]
         deltas = [choice["delta" if stream else "message"] for choice in choices]
 
@@ -131,6 +150,27 @@ def test_a_named_tool_is_the_one_that_is_called(parrot):
 
 def test_an_answer_may_take_the_place_of_a_call(parrot):
     assert parrot.say(parrot.family.reply(THOUGHT, "It rains.")) == (parrot.thought, "It rains.", [], "stop")
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+@pytest.mark.parametrize(
+    ("name", "engine"), [("qwen3.5", "llama-server"), ("qwen3.5", "mlx-lm"), ("gemma-4", "llama-cpp-python")]
+)
+def test_a_call_survives_its_worker(hostler, name, engine, tool_choice):
+    parrot = Parrot(hostler, name, real.need(engine))
+    model = f"{name}-{engine}"
+    call = (EDIT[0], {**EDIT[1], next(iter(EDIT[1])): "long" * 60})
+    text = "Let me look." if tool_choice == "auto" else ""
+    reply = parrot.family.reply(THOUGHT, text, [call])
+    expected = (THOUGHT, text, [call], "tool_calls")
+    resumes = hostler.metric("resumes_total", model=model) or 0
+    # On a busy machine, the worker may have written all of the call before the signal gets there.
+    for _ in range(10):
+        assert parrot.say(reply, tool_choice=tool_choice) == expected
+        assert parrot.say_and_be_killed(reply, text or THOUGHT, tool_choice=tool_choice) == expected
+        if hostler.metric("resumes_total", model=model) > resumes:
+            return
+    pytest.fail("the worker was never killed inside the call")
 
 
 def test_another_format_is_read_by_mlx_lms_own_parser(hostler):

@@ -9,6 +9,7 @@ import pytest
 
 from support import parrot, real
 from support.harness import alive, events_of, wait_until
+from support.sdks import TOOLS
 from support.wire import connect, request
 
 pytestmark = pytest.mark.engines
@@ -87,3 +88,52 @@ def test_a_client_that_leaves_stops_the_engine_and_a_killed_hostler_leaves_nothi
     socket = next(Path(word) for word in process.cmdline() if word.endswith(".sock"))
     hostler.process.kill()
     wait_until(lambda: not alive(process.pid) and not socket.parent.exists())
+
+
+def test_schema_streams_that_would_overfill_the_context_together_all_finish(lab, later):
+    args = real.ON_ONE_THREAD["llama-server"]
+    hostler = lab.hostler(models={"m": real.miniature_variant("Qwen3-8B", "llama-server", context=1024, args=args)})
+    schema = {"type": "string", "minLength": 400}
+    fields = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}, "max_tokens": 300}
+    prompts = [[{"role": "user", "content": letter * 80}] for letter in "abcd"]
+    replies = [later(hostler.chat, stream=True, messages=prompt, **fields) for prompt in prompts]
+    for reply in replies:
+        *_, last, done = events_of(reply.result())
+        assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+    assert not hostler.metric("retries_total")
+
+
+@pytest.mark.parametrize("engine", ["llama-server", "llama-cpp-python"])
+def test_a_worker_that_freezes_before_a_restore_is_replaced_and_the_saved_cache_is_kept(lab, engine):
+    variant = real.miniature_variant("Qwen3-8B", engine, stall_timeout=1, args=real.ON_ONE_THREAD[engine])
+    hostler = lab.hostler(models={"m": variant})
+    fields = {"messages": [{"role": "user", "content": "word " * 100}], "max_tokens": 5}
+    hostler.chat(**fields)
+    for route in ("unload", "load"):
+        hostler.http.post(f"/hostler/{route}", json={"model": "m"})
+    os.kill(hostler.ready()[0]["pid"], signal.SIGSTOP)
+    assert hostler.chat(**fields).json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 450
+    assert hostler.metric("worker_exits_total", reason="hung") == 1
+    assert hostler.log.count("could not restore") == 1
+
+
+def test_a_long_call_that_llama_server_writes_in_silence_is_no_hang(lab):
+    variant = real.miniature_variant("Qwen3-8B", "llama-server", context=8192, stall_timeout=0.5, speculate="off")
+    hostler = lab.hostler(models={"m": variant | {"args": real.ON_ONE_THREAD["llama-server"], "preload": True}})
+    before = hostler.ready()
+    # It sends nothing for a token that is only the start of a character.
+    fields = {"tools": TOOLS, "logit_bias": {"226": 100}, "max_tokens": 6000}
+    hostler.chat(**fields)
+    assert hostler.metric("request_duration_seconds_sum") > 0.5
+    assert hostler.workers() == before
+
+
+def test_a_model_file_that_has_been_deleted_is_unavailable(lab):
+    file = lab.folder / "m.gguf"
+    file.write_bytes(Path(real.miniature("Qwen3-8B", "llama-server")).read_bytes())
+    hostler = lab.hostler(models={"m": str(file)})
+    for route in ("load", "unload"):
+        assert hostler.http.post(f"/hostler/{route}", json={"model": "m"}).status_code == 200
+    file.unlink()
+    error = hostler.chat().json()["error"]
+    assert (error["code"], str(file) in error["message"]) == ("model_unavailable", True)

@@ -166,7 +166,10 @@ def test_events_without_choices_pass_through(hostler):
     first, _, last, _ = events_of(
         hostler.chat(stream=True, stream_options={"include_usage": True}, script={"raw": raw})
     )
-    assert (first["citations"], last["usage"]) == (["x"], {"completion_tokens": 1})
+    assert (first["citations"], last["usage"]) == (
+        ["x"],
+        {"prompt_tokens": 0, "completion_tokens": 1, "total_tokens": 1},
+    )
 
 
 def test_half_a_character_or_an_infinity_loses_nothing_else(hostler, worker):
@@ -194,7 +197,9 @@ def test_a_stream_that_is_not_json_ends_in_an_error_event(hostler):
             (400, "context_length_exceeded"),
         ),
         (429, "no such role", (429, "worker_busy")),
-        (500, "<html>no such role", (502, "worker_failed")),
+        (502, "<html>no such role", (502, "worker_failed")),
+        (500, "no such role", (400, "invalid_request")),
+        (500, "no such role, for want of memory", (502, "worker_failed")),
     ],
 )
 def test_a_workers_error_keeps_its_words_in_openais_shape(hostler, status, body, expected):

@@ -121,17 +121,13 @@ def test_a_neighbour_that_kills_workers_does_not_cost_a_stream_its_reply(lab, la
     assert (text_of(reply), killer.result().status_code) == (WHOLE, 502)
 
 
-CALL = {"tool_calls": [{"index": 0, "id": "a", "function": {"name": "f", "arguments": '{"x'}}]}
-
-
 @pytest.mark.parametrize(
     ("fields", "script", "reason"),
     [
-        ({}, {"raw": sse({"content": "Sure"}, CALL)}, "tool call"),
+        ({}, {"raw": sse({"content": "Sure"}, {"refusal": "No"})}, "not plain text"),
         ({}, {"raw": sse({"reasoning_content": "Hmm"})}, "known to continue"),
         ({"response_format": {"type": "json_object"}}, {}, "constrained"),
         ({"grammar": 'root ::= "a"'}, {}, "constrained"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}, {}, "constrained"),
         ({"guided_grammar": "start: /a/"}, {}, "constrained"),
         ({"n": 2}, {}, "several choices"),
     ],

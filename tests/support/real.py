@@ -77,6 +77,13 @@ def need_current_slot_files(engine):
         lacking("the llama-server on PATH is older than 0.3")
 
 
+def llama_cpp_source():
+    """The folder with llama.cpp's source, whose templates, grammars and tests are read where they lie."""
+    if "LLAMA_CPP_SOURCE" not in os.environ:
+        lacking("LLAMA_CPP_SOURCE doesn't name a folder with llama.cpp's source. .ci/run fetches it")
+    return Path(os.environ["LLAMA_CPP_SOURCE"])
+
+
 def model(name):
     """The path of a test model, which is built on first use."""
     if not (MODELS / name).exists():

@@ -8,7 +8,6 @@ As a program, it writes a model for each family in both formats. They hold llama
 """
 
 import json
-import os
 import re
 import sys
 from pathlib import Path
@@ -26,9 +25,7 @@ _THETA = 1e4
 
 
 def shipped(name):
-    if "LLAMA_CPP_SOURCE" not in os.environ:
-        real.lacking("LLAMA_CPP_SOURCE doesn't name a folder with llama.cpp's source. .ci/run fetches it")
-    return Path(os.environ["LLAMA_CPP_SOURCE"], "models", "templates", f"{name}.jinja")
+    return real.llama_cpp_source() / "models" / "templates" / f"{name}.jinja"
 
 
 def template_of(family):

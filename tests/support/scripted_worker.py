@@ -10,13 +10,16 @@ Its script is FOLDER/script.json, read at every request, overlaid with the reque
     health                     "hang", or the status of GET /health
     only                       the one route that it has
     template                   it has `/apply-template`: "lax", "alternating", or the status that the route answers
-    status, body               answer with these
-    words                      the tokens; `gap` is the seconds between them
+    status, body, headers      answer with these
+    words                      the tokens, `times` over; `gap` is the seconds between them
+    endless                    ignore `max_tokens`, and repeat the first token for ever
     gate, gate_after           after that many tokens, wait until the file FOLDER/<gate> exists
     break_after, break_by      after that many tokens: "exit", "close", "end", "done" or "error"; or it hangs:
                                "sleep", "spin", or "ping" with comments from a timer
     silence, silence_by        seconds before the first token, spent in "sleep", "spin" or "report"
-    raw                        pieces of text to send as the stream
+    raw                        pieces of text to send as the stream; `then` breaks off after them, as `break_by` does
+    turns                      a script for each stream in turn, counted across restarts
+    echo                       embed each input as its length, so many times
     quiet                      keep no record of requests
     whole                      ignore `stream`
     once                       follow the request's script only the first time that any worker sees it
@@ -39,6 +42,7 @@ from pathlib import Path
 
 FOLDER = Path(sys.argv[1])
 WORDS = ["one", " two", " three"]
+FAILURE = {"error": {"message": "scripted failure"}}
 ROLES_MUST_ALTERNATE = {"error": {"message": "Jinja Exception: roles must alternate"}}
 
 
@@ -79,10 +83,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"detail": "Not Found"})
         return route
 
-    def answer(self, status, value):
+    def answer(self, status, value, headers=None):
         body = (value if isinstance(value, str) else json.dumps(value)).encode()
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        for name, text in {"Content-Type": "application/json", **(headers or {})}.items():
+            self.send_header(name, text)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -112,11 +117,13 @@ class Handler(BaseHTTPRequestHandler):
         if route is None:
             return
         if "status" in plan:
-            self.answer(plan["status"], plan.get("body", {"error": {"message": "scripted failure"}}))
+            self.answer(plan["status"], plan.get("body", FAILURE), plan.get("headers"))
         elif breaks_template(body):
             self.answer(500, ROLES_MUST_ALTERNATE)
         elif route == "/embeddings":
-            data = [{"object": "embedding", "index": 0, "embedding": [0.5, 0.25]}]
+            inputs = body["input"] if isinstance(body["input"], list) and "echo" in plan else [None]
+            vectors = [plan["echo"] * [len(text)] if "echo" in plan else [0.5, 0.25] for text in inputs]
+            data = [{"object": "embedding", "index": n, "embedding": each} for n, each in enumerate(vectors)]
             self.answer(200, {"object": "list", "model": "inner", "data": data, "usage": {"prompt_tokens": 2}})
         elif route == "/rerank":
             self.answer(200, {"model": "inner", "results": [{"index": 0, "relevance_score": 0.5}]})
@@ -141,12 +148,24 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         try:
-            for piece in plan.get("raw") or self.events(plan, body, chat):
+            for piece in self.pieces(plan, body, chat):
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(piece.encode()), piece.encode()))
             self.wfile.write(b"0\r\n\r\n")
         except OSError:
             note("hung_up")
             self.close_connection = True
+
+    def pieces(self, plan, body, chat):
+        if "turns" in plan and self.headers["X-Request-Id"] != "hostler-probe":
+            turn = sum('"event": "turn"' in line for line in (FOLDER / "events.jsonl").read_text().split("\n"))
+            note("turn")
+            plan = plan["turns"][turn]
+        if "raw" not in plan:
+            yield from self.events(plan, body, chat)
+            return
+        yield from plan["raw"]
+        if "then" in plan:
+            yield from self.break_off(plan["then"])
 
     def events(self, plan, body, chat):
         identity = f"c{time.monotonic_ns()}"
@@ -157,7 +176,7 @@ class Handler(BaseHTTPRequestHandler):
             choices = [{"index": 0, **output, "finish_reason": finish}]
             return f"data: {json.dumps({**envelope, 'choices': choices, **members})}\n\n"
 
-        words = plan.get("words", WORDS)
+        words = plan.get("words", WORDS) * plan.get("times", 1)
         skipped = 0
         last = body["messages"][-1] if chat else {"role": "assistant", "content": body["prompt"]}
         said = last.get("content")
@@ -169,6 +188,8 @@ class Handler(BaseHTTPRequestHandler):
         yield event()
         if "silence" in plan:
             yield from self.pass_time(plan["silence"], plan.get("silence_by", "sleep"))
+        while plan.get("endless"):
+            yield event(words[0])
         for sent, word in enumerate(words):
             if "gate" in plan and sent == plan.get("gate_after", 0):
                 self.wait_for(FOLDER / plan["gate"])

@@ -12,7 +12,7 @@ from pathlib import Path
 from hostler.dialects import ROUTES
 from hostler.upstream.client import Client
 from hostler.upstream.connection import Broken
-from hostler.upstream.exchange import Upstream
+from hostler.upstream.upstream import Upstream
 from hostler_backends.engines import ENGINES
 from hostler_backends.engines.engine import PythonEngine
 from hostler_backends.engines.tool_template import with_tools

@@ -76,7 +76,9 @@ class PretendProcess:
         await asyncio.sleep(EXIT_SECONDS)
         assert world.used_memory() == world.fleet.reserved_bytes
         del world.processes[self._worker]
-        world.fleet.ended(self._worker, Fault("crashed", died=True) if self.crash.is_set() else None)
+        world.fleet.ended(
+            self._worker, Fault("crashed", died=True, may_be_chance=True) if self.crash.is_set() else None
+        )
 
 
 class World:

@@ -11,7 +11,8 @@ from hostler.dialects import ROUTES
 from hostler.errors import HostlerError
 from hostler.upstream.client import Client
 from hostler.upstream.connection import Connection
-from hostler.upstream.exchange import Exchange, Upstream
+from hostler.upstream.exchange import Exchange
+from hostler.upstream.upstream import Sender, Upstream
 from hostler_backends.engines.llama_server_adapter import LlamaServerAdapter
 from support.harness import HELLO
 from support.wire import cut
@@ -67,7 +68,7 @@ def outcome(pieces, stream=False):
         request, new_writer = ROUTES["/v1/chat/completions"].read(body)
         writer, written = new_writer(), b""
         upstream = Upstream("w", client, LlamaServerAdapter(model="m"), template_is_probed=True)
-        with Exchange(upstream, request, "id") as exchange:
+        with Exchange(upstream, request, Sender("id")) as exchange:
             while chunks := await exchange.read():
                 written += writer.feed(chunks)
         return written + writer.finish(None)

@@ -6,7 +6,8 @@ import pytest
 
 from hostler.errors import HostlerError
 from hostler.upstream.client import Client
-from hostler.upstream.exchange import Exchange, Upstream
+from hostler.upstream.exchange import Exchange
+from hostler.upstream.upstream import Sender, Upstream
 from hostler_backends.engines.adapter import Adapter
 from hostler_backends.engines.llama_server_adapter import LlamaServerAdapter
 from hostler_backends.protocol.request import Kind, Request
@@ -29,7 +30,7 @@ async def upstream(server):
 
 
 async def chat(upstream):
-    with Exchange(upstream, Request(kind=Kind.CHAT, messages=TWO_QUESTIONS), "id") as exchange:
+    with Exchange(upstream, Request(kind=Kind.CHAT, messages=TWO_QUESTIONS), Sender("id")) as exchange:
         while await exchange.read():
             pass
 

@@ -58,7 +58,7 @@ def test_a_client_that_leaves_during_a_load_is_never_served(lab):
 
 def test_a_client_that_stops_reading_is_dropped(hostler, worker):
     hung_up = len(worker.seen("hung_up"))
-    with connect(hostler, request(stream=True, script={"words": ["x" * 100_000] * 300})) as connection:
+    with connect(hostler, request(stream=True, script={"words": ["x" * 100_000], "times": 300})) as connection:
         wait_until(lambda: len(worker.seen("hung_up")) > hung_up and not hostler.in_flight())
         assert b"[DONE]" not in answer(connection)
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..protocol.abilities import Ability
 from ..protocol.history import normalize_history
-from ..protocol.reader import ReplyReader
+from ..protocol.reader import AnyServerReader, ReplyReader
 from ..protocol.request import GENERATING, Json, Kind, Request
 from ..protocol.template_rules import Shape, TemplateRules
 
@@ -29,6 +29,7 @@ class Cause(Enum):
     UNSUPPORTED = auto()
     TOO_LONG = auto()
     POOL_FULL = auto()  # The request would fit in the KV pool if it had the worker to itself.
+    CONTEXT_FULL = auto()  # It is one of the last two, and nothing says which.
 
 
 # A probe is the smallest request that makes a worker really compute something: one token, embedding or score.
@@ -37,9 +38,16 @@ CHAT_PROBE = Request(kind=Kind.CHAT, messages=[{"role": "user", "content": "Hi"}
 TEXT_PROBE = Request(kind=Kind.COMPLETION, prompt="Hi", max_tokens=1, other=_GREEDY)
 EMBED_PROBE = Request(kind=Kind.EMBEDDINGS, other={"input": Raw(b'"Hi"')})
 RERANK_PROBE = Request(kind=Kind.RERANK, other={"query": Raw(b'"Hi"'), "documents": Raw(b'["Hi"]')})
+PROBES = {probe.kind: probe for probe in (CHAT_PROBE, TEXT_PROBE, EMBED_PROBE, RERANK_PROBE)}
 
 # These are OpenAI's, llama-server's and vLLM's words for a prompt that is too long.
-_TOO_LONG = ("context_length_exceeded", "exceed_context_size_error", "maximum context length")
+_TOO_LONG = (
+    "context_length_exceeded",
+    "exceed_context_size_error",
+    "exceeds the available context size",
+    "maximum context length",
+)
+_CONTEXT_FULL = "Context size has been exceeded"  # Many servers are a llama-server inside, and pass its words on.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +55,11 @@ class Adapter:
     """The adapter for any OpenAI-compatible server. It is trusted to do all that is asked, except continue a reply."""
 
     name: ClassVar[str] = "server"
-    reader: ClassVar[type[ReplyReader]] = ReplyReader
+    reader: ClassVar[type[ReplyReader]] = AnyServerReader
     counts_each_token: ClassVar[bool] = False  # Its chunks carry running token counts.
+    reports_steps: ClassVar[bool] = False  # It is sure to report its progress through a long prompt.
+    shows_slots: ClassVar[bool] = False  # It has `/slots`, which says how far each reply has got.
+    knows_its_faults: ClassVar[bool] = False  # It answers with a 500 only for a failure of its own.
     renders_prompts: ClassVar[bool] = False  # It has `/apply-template`, so its chat template can be probed.
 
     model: str  # The name that the worker knows the model by.
@@ -79,7 +90,7 @@ class Adapter:
         said = f"{error.get('code')} {error.get('type')} {error.get('message')}"
         if any(words in said for words in _TOO_LONG):
             return Cause.TOO_LONG
-        return None
+        return Cause.CONTEXT_FULL if _CONTEXT_FULL in said else None
 
     def may_write_silently(self, request: Request) -> bool:
         """Says whether the worker may send nothing for as long as it takes to write a tool call."""

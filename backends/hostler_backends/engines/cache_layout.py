@@ -28,6 +28,7 @@ class CacheLayout:
     pool_tokens: int = 0  # The size of the KV pool that all slots share.
     shares_prefixes: bool = False  # A request can reuse the start of any slot's conversation, not only of its own.
     rewind: Rewind = Rewind.ANYWHERE
+    fails_when_full: bool = False  # If its requests overfill the pool, it fails them all, and makes none wait.
     saves_checkpoints: bool = True
 
     @property

@@ -23,6 +23,7 @@ from ..models.info import Format, ModelError, ModelInfo, Shape, Task
 from ..models.measurement import NO_ANSWER, Measurement, remember, remembered
 from ..models.memory import Footprint, kv_cache_bytes
 from ..protocol.abilities import CONTINUING, Ability
+from ..protocol.reader import ReplyReader
 from ..protocol.request import GENERATING, Json, Request
 from ..protocol.template_rules import TemplateRules
 from .adapter import EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Program
@@ -51,6 +52,7 @@ class Engine(Program):
     # How far back it can cut a conversation of a model that has recurrent layers or sliding windows.
     rewind_by_checkpoints: ClassVar[Rewind] = Rewind.NEVER
     counts_each_token = True
+    reports_steps = True
     renders_prompts = True
 
     info: ModelInfo
@@ -300,6 +302,8 @@ def _spell_sampling(request: Request, body: Json) -> None:
 class PythonEngine(Engine):
     """The adapter for an engine that is a Python library, which one of our own workers serves."""
 
+    reader = ReplyReader
+    knows_its_faults = True
     chat_abilities = frozenset(
         {
             Ability.TOOLS,

@@ -50,6 +50,7 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         }
     )
     template_variable = "LLAMA_ARG_CHAT_TEMPLATE"
+    shows_slots = True
     rewind_by_checkpoints = Rewind.TO_LAST_USER_MESSAGE
 
     build: Build = Build()  # noqa: RUF009 - frozen
@@ -102,7 +103,8 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         is_old = self.build.has_old_slot_files
         loses_state = is_old and bool(self.info.projector or self.speculation.has_own_cache)
         can_save = self.build.takes("--slot-save-path") and not loses_state
-        return replace(super().cache_layout(concurrency), can_save=can_save, saves_checkpoints=not is_old)
+        layout = super().cache_layout(concurrency)
+        return replace(layout, can_save=can_save, saves_checkpoints=not is_old, fails_when_full=True)
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:
@@ -253,6 +255,14 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
 
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
         return super().environment(_without_own_settings(inherited, address), address)
+
+    @property
+    def _longest_window(self) -> int:
+        return self.context
+
+    @cached_property
+    def _is_old_build(self) -> bool:
+        return not self.build.takes("--fit")
 
     def _to_body(self, request: Request) -> Json:
         body = super()._to_body(request)

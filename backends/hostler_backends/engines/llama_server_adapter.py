@@ -9,12 +9,12 @@ from ..protocol.request import GENERATING, Json, Kind, Request
 from ..protocol.template_rules import TemplateRules
 from ..schemas import wanted_schema
 from .adapter import Adapter, Cause
+from .llama_server_limits import LONGEST_WINDOW, bound_fields
 from .llama_server_schemas import reply_schema, tool_definitions
 from .simplify import simplify
 
 # Some builds answer 500 for each of these, and only the words tell them from a failure of the server's own.
 _CAUSES = {
-    "Context size has been exceeded": Cause.POOL_FULL,
     "is too large to process": Cause.TOO_LONG,
     "output that does not match the expected": Cause.BAD_OUTPUT,
     "Failed to parse input at pos": Cause.BAD_OUTPUT,  # This is how older builds say it.
@@ -22,7 +22,6 @@ _CAUSES = {
     "input is not supported": Cause.BAD_REQUEST,
     "Jinja Exception": Cause.BAD_REQUEST,
     "json.exception": Cause.BAD_REQUEST,
-    "exceeds the available context size": Cause.TOO_LONG,
     "JSON schema conversion failed": Cause.BAD_REQUEST,
     "unsupported content[].type": Cause.BAD_REQUEST,
     "While executing ": Cause.BAD_REQUEST,  # This is how it says where a template failed.
@@ -43,7 +42,8 @@ class LlamaServerAdapter(Adapter):
     def cause(self, error: Mapping[str, Any]) -> Cause | None:
         cause = super().cause(error)
         if cause:
-            return cause
+            # It refuses a prompt that is too long in other words, and ends a reply that is.
+            return Cause.POOL_FULL if cause is Cause.CONTEXT_FULL else cause
         message = str(error.get("message"))
         return next((cause for words, cause in _CAUSES.items() if words in message), None)
 
@@ -54,27 +54,36 @@ class LlamaServerAdapter(Adapter):
         body = super()._to_body(request)
         if request.kind not in GENERATING:
             return body
+        bound_fields(body, self._longest_window, self._is_old_build)
         # Its progress reports tell a long prompt from a hang.
         body["return_progress"] = True
         if request.stream or request.names_stop:
             # Running counts give the usage of a reply that is resumed, or that Hostler ends at a stop string.
             body["timings_per_token"] = True
-        _spell_response_format(request, body)
+        _spell_response_format(request, body, self._is_old_build)
         _spell_logprobs(request, body)
         if request.tools:
             _spell_tools(request, body)
         return body
 
+    @property
+    def _longest_window(self) -> int:
+        return LONGEST_WINDOW
 
-def _spell_response_format(request: Request, body: Json) -> None:
+    @property
+    def _is_old_build(self) -> bool:
+        return False
+
+
+def _spell_response_format(request: Request, body: Json, is_old_build: bool) -> None:
     schema = wanted_schema(request.response_format or {})
     if schema is None:
         return
     if request.kind is Kind.CHAT:
-        body["response_format"] = {"type": "json_object", "schema": reply_schema(schema)}
+        body["response_format"] = {"type": "json_object", "schema": reply_schema(schema, is_old_build)}
     else:
         # A text completion ignores `response_format`.
-        body.setdefault("json_schema", reply_schema(schema))
+        body.setdefault("json_schema", reply_schema(schema, is_old_build))
 
 
 def _spell_logprobs(request: Request, body: Json) -> None:

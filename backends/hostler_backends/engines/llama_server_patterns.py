@@ -8,7 +8,10 @@ and the model can leave the string and the schema behind.
 import re
 import sys
 
+from .llama_server_grammars import UnsafeGrammar, check_tokens
+
 LONGEST_REPEAT = 1000  # Its grammars refuse about twice as many.
+_LONGEST_PATTERN = 10_000
 
 _Ranges = list[tuple[int, int]]
 """A set of characters, as the first and the last code point of each range."""
@@ -30,13 +33,16 @@ class _NoGrammar(Exception):
     """The pattern has something that a grammar can't express."""
 
 
-def fitted_pattern(pattern: str) -> str | None:
+def fitted_pattern(pattern: str, is_old_build: bool = False) -> str | None:
     """Returns a pattern for the JSON text of strings that match the given one, or None if there is none."""
-    try:
-        branches = [_whole_text_branch(tokens) for tokens in _branches(pattern)]
-    except _NoGrammar:
+    if len(pattern) > _LONGEST_PATTERN:
         return None
-    return f"^{'|'.join(branches)}$"
+    try:
+        fitted = "|".join(_whole_text_branch(tokens) for tokens in _branches(pattern))
+        check_tokens((match[0] for match in _TOKEN.finditer(fitted)), loops_on_empty_repeats=is_old_build)
+    except (_NoGrammar, UnsafeGrammar):
+        return None
+    return f"^{fitted}$"
 
 
 def _branches(pattern: str) -> list[list[str]]:

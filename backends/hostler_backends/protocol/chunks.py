@@ -73,7 +73,7 @@ class _TextChoice(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     """The one choice of a chunk that only adds text. Decoding any other as this fails."""
 
     delta: _TextDelta
-    index: Literal[0] = 0
+    index: Literal[0]
     finish_reason: None = None
     logprobs: None = None
 

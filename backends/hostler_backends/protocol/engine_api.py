@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 from .request import Json
 from .template_probes import refused_shapes
 from .template_rules import Shape
 
-Ask = Callable[[str, Json | None], Awaitable[Json]]
+Ask = Callable[[str, Json | None], Awaitable[Any]]
 """Posts a body to one of a worker's paths, or gets the path if there is no body, and returns the answer."""
 
 _NOT_NOW = (408, 429, 502, 503, 504)  # A busy or loading server, or a gateway before it, answers with these.
@@ -29,16 +30,16 @@ class EngineApi:
 
     async def concurrency(self) -> int | None:
         """Returns how many requests the engine runs at once, or None if it doesn't say."""
-        slots = (await self.ask("/props", None)).get("total_slots")
+        slots = (await self._object("/props", None)).get("total_slots")
         return slots if isinstance(slots, int) and slots > 0 else None
 
     async def count_tokens(self, body: Json) -> int | None:
         """Returns the tokens in a prompt, by the engine's template and tokenizer, or None if it can't tell."""
-        rendered = await self.ask("/apply-template", body) if "messages" in body else body
+        rendered = await self._object("/apply-template", body) if "messages" in body else body
         prompt = rendered.get("prompt")
         if not isinstance(prompt, str):
             return None
-        tokens = (await self.ask("/tokenize", {"content": prompt, "add_special": True})).get("tokens")
+        tokens = (await self._object("/tokenize", {"content": prompt, "add_special": True})).get("tokens")
         return len(tokens) if isinstance(tokens, list) else None
 
     async def refused_shapes(self, model: str) -> frozenset[Shape]:
@@ -49,7 +50,7 @@ class EngineApi:
 
         async def render(body: Json) -> str | None:
             try:
-                prompt = (await self.ask("/apply-template", {"model": model, **body})).get("prompt")
+                prompt = (await self._object("/apply-template", {"model": model, **body})).get("prompt")
             except Refused as refusal:
                 if refusal.status in _NOT_NOW:
                     raise
@@ -60,7 +61,7 @@ class EngineApi:
 
     async def save_slot(self, slot: int, filename: str) -> bool:
         """Writes a slot's KV cache to a file beside the worker's socket. It returns False if the slot was empty."""
-        answer = await self.ask(f"/slots/{slot}?action=save", {"filename": filename})
+        answer = await self._object(f"/slots/{slot}?action=save", {"filename": filename})
         return bool(answer.get("n_saved"))
 
     async def restore_slot(self, slot: int, filename: str) -> None:
@@ -70,3 +71,17 @@ class EngineApi:
     async def erase_slot(self, slot: int) -> None:
         """Empties a slot, to make room in the KV pool."""
         await self.ask(f"/slots/{slot}?action=erase", {})
+
+    async def written_tokens(self) -> dict[int, int]:
+        """Returns how many tokens each busy slot has written of its reply, by the slot's number."""
+        written = {}
+        for slot in await self.ask("/slots", None):
+            if slot.get("is_processing"):
+                # Newer builds put this in a list.
+                state = slot["next_token"][0] if isinstance(slot["next_token"], list) else slot["next_token"]
+                written[slot["id"]] = state["n_decoded"]
+        return written
+
+    async def _object(self, path: str, body: Json | None) -> Json:
+        answer = await self.ask(path, body)
+        return answer if isinstance(answer, dict) else {}

@@ -23,36 +23,21 @@ def rename_reasoning(choices: list[Json]) -> None:
             delta["reasoning_content"] = delta.get("reasoning_content") or reasoning
 
 
-class KeepFirstCall:
+def keep_first_call(choices: list[Json]) -> None:
     """Drops every tool call but the first, because llama-server allows more even with `parallel_tool_calls: false`."""
-
-    def __init__(self) -> None:
-        self._call_ids: defaultdict[object, set[str]] = defaultdict(set)  # By the choice's index.
-
-    def __call__(self, choices: list[Json]) -> None:
-        for choice in choices:
-            delta = _delta(choice)
-            pieces = _call_pieces(delta)
-            delta.pop("tool_calls", None)
-            kept = [piece for piece in pieces if self._is_of_first_call(choice, piece)]
-            if kept:
-                delta["tool_calls"] = kept
-
-    def _is_of_first_call(self, choice: Json, piece: Json) -> bool:
-        if piece.get("index"):
-            return False
-        # Some servers number every call 0, and then only a new id shows that another has begun.
-        ids = self._call_ids[choice.get("index")]
-        if piece.get("id"):
-            ids.add(str(piece["id"]))
-        return len(ids) <= 1
+    for choice in choices:
+        delta = _delta(choice)
+        kept = [piece for piece in _call_pieces(delta) if not piece.get("index")]
+        delta.pop("tool_calls", None)
+        if kept:
+            delta["tool_calls"] = kept
 
 
 class ReportCutCall:
     """Makes the finish reason `length` if a stop string cut a tool call off, so that it can't pass for a whole one."""
 
     def __init__(self) -> None:
-        self._arguments = ""  # Those of the latest call, so far.
+        self._arguments: list[str] = []  # Those of the latest call, so far.
 
     def __call__(self, choices: list[Json]) -> None:
         for choice in choices:
@@ -65,13 +50,13 @@ class ReportCutCall:
         if not isinstance(function, dict):
             return
         if function.get("name"):
-            self._arguments = ""
-        self._arguments += str(function.get("arguments") or "")
+            self._arguments = []
+        self._arguments.append(str(function.get("arguments") or ""))
 
     def _is_whole(self) -> bool:
         try:
-            msgspec.json.decode(self._arguments or "{}")
-        except ValueError:
+            msgspec.json.decode("".join(self._arguments) or "{}")
+        except (ValueError, RecursionError):
             return False
         return True
 

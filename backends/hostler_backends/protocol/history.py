@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .history_calls import repair_calls
-from .messages import IMAGE_PARTS, content_of, joined, parts_of, text_part, with_reasoning_as_text
+from .messages import IMAGE_PARTS, Joining, content_of, joined, parts_of, text_part, with_reasoning_as_text
 from .request import Json
 from .template_rules import Shape, TemplateRules
 
@@ -90,26 +90,26 @@ def _fold_system_messages(messages: list[Json]) -> list[Json]:
     It joins the message before it, unless that is the assistant's. Then it opens the user's or the tool's next
     message, or stands as a user message if there is none.
     """
-    history: list[Json] = []
+    history: list[Joining] = []
     joins_next: tuple[str, ...] = ()  # The roles that may join the last message, because system text ends it.
     for message in messages:
         role = message["role"]
         if role not in _SYSTEM_ROLES:
             if role in joins_next:
-                history[-1] = {**history[-1], **joined(history[-1], message, fields_from=message)}
+                history[-1].add(message, with_fields=True)
             else:
-                history.append(message)
+                history.append(Joining(message))
             joins_next = ()
         elif not history:
-            history.append({**message, "role": "system"})
-        elif history[-1]["role"] == "assistant":
-            history.append({**message, "role": "user"})
+            history.append(Joining({**message, "role": "system"}))
+        elif history[-1].role == "assistant":
+            history.append(Joining({**message, "role": "user"}))
             joins_next = ("user", "tool")
         else:
-            history[-1] = joined(history[-1], message, fields_from=history[-1])
-            if history[-1]["role"] == "user" and not joins_next:
+            history[-1].add(message)
+            if history[-1].role == "user" and not joins_next:
                 joins_next = ("user",)
-    return history
+    return [each.message() for each in history]
 
 
 def _move_images_out_of_tool_results(messages: list[Json], sees_images: bool) -> list[Json]:
@@ -156,16 +156,16 @@ def _separate_user_messages(messages: list[Json], refused: frozenset[Shape]) -> 
     answers_results = Shape.USER_AFTER_RESULT in refused
     if not (joins_users or answers_results):
         return messages
-    history = messages[:1]
-    for message in messages[1:]:
-        roles = (history[-1]["role"], message["role"])
+    history: list[Joining] = []
+    for message in messages:
+        roles = (history[-1].role if history else None, message["role"])
         if joins_users and roles == ("user", "user"):
-            history[-1] = joined(history[-1], message, fields_from={**history[-1], **message})
-        elif answers_results and roles == ("tool", "user"):
-            history += [{"role": "assistant", "content": _ACKNOWLEDGEMENT}, message]
-        else:
-            history.append(message)
-    return history
+            history[-1].add(message, with_fields=True)
+            continue
+        if answers_results and roles == ("tool", "user"):
+            history.append(Joining({"role": "assistant", "content": _ACKNOWLEDGEMENT}))
+        history.append(Joining(message))
+    return [each.message() for each in history]
 
 
 def _repair_opening(messages: list[Json], refused: frozenset[Shape]) -> list[Json]:

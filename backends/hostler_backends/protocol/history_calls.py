@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from .messages import joined, joined_replies, with_reasoning_as_text, without
+from .messages import Joining, joined, joined_replies, with_reasoning_as_text, without
 from .request import Json
 from .template_rules import Shape
 
@@ -51,14 +51,14 @@ def repair_calls(messages: list[Json], refused: frozenset[Shape]) -> list[Json]:
 
 def _add_replies(history: list[Json], replies: list[Json], results: list[Json], refused: frozenset[Shape]) -> None:
     """Adds a run of assistant messages and the run of results after it. Either may be empty."""
-    whole_replies = replies[:1]
-    for reply in replies[1:]:
+    runs: list[list[Json]] = []
+    for reply in replies:
         # Some clients send each call as a message of its own. Without results, though, a call ends its reply.
-        if results or "tool_calls" not in whole_replies[-1]:
-            whole_replies[-1] = joined_replies(whole_replies[-1], reply)
+        if runs and (results or "tool_calls" not in runs[-1][-1]):
+            runs[-1].append(reply)
         else:
-            whole_replies.append(reply)
-    for reply in whole_replies:
+            runs.append([reply])
+    for reply in map(joined_replies, runs):
         if "tool_calls" in reply:
             step, results = _pair(reply, results, position=len(history))
             history += _spell(step, refused)
@@ -75,7 +75,7 @@ def _pair(reply: Json, results: list[Json], position: int) -> tuple[_Step, list[
     """
     calls = [_whole_call(call, f"c{position:05d}{number:03d}") for number, call in enumerate(reply["tool_calls"])]
     ids = [call["id"] for call in calls]
-    answers: dict[int, Json] = {}  # By the number of the call.
+    answers: dict[int, Joining] = {}  # By the number of the call.
     unmatched = []
     numbers_by_id: dict[str, list[int]] = {}
     for number in reversed(range(len(ids))):
@@ -87,12 +87,17 @@ def _pair(reply: Json, results: list[Json], position: int) -> tuple[_Step, list[
             continue
         # Calls that share an id take its results in turn, and the last of them takes all that are left.
         number = numbers.pop() if len(numbers) > 1 else numbers[0]
-        answers[number] = joined(answers[number], result, answers[number]) if number in answers else result
+        if number in answers:
+            answers[number].add(result)
+        else:
+            answers[number] = Joining(result)
 
     spare = iter(unmatched)
     paired = []
     for number, call_id in enumerate(ids):
-        result = answers.get(number) or next(spare, {"role": "tool", "content": _NO_RESULT})
+        result = (
+            answers[number].message() if number in answers else next(spare, {"role": "tool", "content": _NO_RESULT})
+        )
         paired.append({**result, "tool_call_id": call_id})
     return _Step({**reply, "tool_calls": calls}, paired), list(spare)
 

@@ -11,14 +11,44 @@ def joined(first: Json, second: Json, fields_from: Json) -> Json:
     return {**fields_from, "content": content_of(parts)}
 
 
-def joined_replies(first: Json, second: Json) -> Json:
-    """Returns one assistant message with the reasoning, the content and the calls of both."""
-    reply = joined(first, second, fields_from={**first, **second})
-    if first.get("reasoning_content") and second.get("reasoning_content"):
-        reply["reasoning_content"] = f"{first['reasoning_content']}\n\n{second['reasoning_content']}"
-    if first.get("tool_calls") and second.get("tool_calls"):
-        reply["tool_calls"] = [*first["tool_calls"], *second["tool_calls"]]
-    return reply
+class Joining:
+    """Messages that are being joined into one. Joining them pair by pair would copy the text again for each."""
+
+    def __init__(self, first: Json) -> None:
+        self._fields = first
+        self._contents = [first["content"]]
+
+    @property
+    def role(self) -> str:
+        return str(self._fields["role"])
+
+    def add(self, message: Json, with_fields: bool = False) -> None:
+        """Appends a message's content. With `with_fields`, its role and other fields replace those so far."""
+        if len(self._contents) == 1:
+            self._fields = dict(self._fields)
+        self._contents.append(message["content"])
+        if with_fields:
+            self._fields.update(message)
+
+    def message(self) -> Json:
+        if len(self._contents) == 1:
+            return self._fields
+        parts = [part for content in self._contents for part in parts_of(content)]
+        return {**self._fields, "content": content_of(parts)}
+
+
+def joined_replies(replies: list[Json]) -> Json:
+    """Returns one assistant message with the reasoning, the content and the calls of all of these."""
+    joining = Joining(replies[0])
+    for reply in replies[1:]:
+        joining.add(reply, with_fields=True)
+    whole = joining.message()
+    reasoning = [str(reply["reasoning_content"]) for reply in replies if reply.get("reasoning_content")]
+    if len(reasoning) > 1:
+        whole["reasoning_content"] = "\n\n".join(reasoning)
+    if len(replies) > 1 and "tool_calls" in whole:
+        whole["tool_calls"] = [call for reply in replies for call in reply.get("tool_calls", ())]
+    return whole
 
 
 def with_reasoning_as_text(reply: Json) -> Json:

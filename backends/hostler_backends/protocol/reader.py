@@ -1,14 +1,18 @@
 """Reply readers: each turns the events of one reply into chunks that mean the same, whichever worker sent them."""
 
+import time
+import uuid
+
 from .chunks import Chunk, Members, choices_of, read_chunk, read_counts, with_choices
-from .fixes import DropEcho, Fix, IntroduceChoices, KeepFirstCall, ReportCutCall, ShapeLogprobs, rename_reasoning
-from .request import Json, Kind, Request
+from .fixes import DropEcho, Fix, IntroduceChoices, ReportCutCall, ShapeLogprobs, keep_first_call, rename_reasoning
+from .request import GENERATING, Json, Kind, Request
+from .server_fixes import StandardizeChoices
 from .stops import StopFinder
-from .usage import add_usages
+from .usage import add_usages, token_count
 
 
 class ReplyReader:
-    """Reads one reply of any OpenAI-compatible server.
+    """Reads one reply of a worker that keeps to OpenAI's shapes.
 
     It knows llama-server's `timings` and `prompt_progress` too, because our own workers send the first, and a command
     or an attached server is often a llama-server that doesn't say so.
@@ -30,7 +34,7 @@ class ReplyReader:
         """Returns an event as a chunk, or None if it holds nothing for the client."""
         if "prompt_progress" in members and not self._passes_progress:
             return None
-        chunk = read_chunk(members)
+        chunk = self._read_chunk(members)
         if chunk.usage:
             chunk.usage = self._read_usage(chunk, chunk.usage)
         elif "timings" in members:
@@ -40,6 +44,9 @@ class ReplyReader:
         if self._stop_finder:
             return self._stop_finder.read(chunk)
         return chunk
+
+    def _read_chunk(self, members: Members) -> Chunk:
+        return read_chunk(members)
 
     def _read_usage(self, chunk: Chunk, usage: Json) -> Json:
         """Returns the usage of the whole reply so far."""
@@ -59,6 +66,44 @@ class ReplyReader:
         for fix in (rename_reasoning, *self._fixes):
             fix(choices)
         return with_choices(chunk, choices)
+
+
+class AnyServerReader(ReplyReader):
+    """Reads one reply of a command or an attached server, and mends what it leaves out or words in its own way."""
+
+    def __init__(self, request: Request, worker_has_stop_strings: bool) -> None:
+        super().__init__(request, worker_has_stop_strings)
+        self._kind = request.kind
+        self._standardize = StandardizeChoices(is_chat=request.kind is Kind.CHAT)
+        self._envelope: Members = {}  # What all chunks of one reply have in common.
+
+    def _read_chunk(self, members: Members) -> Chunk:
+        chunk = read_chunk(members)
+        if not chunk.choices:
+            return chunk
+        if not self._envelope:
+            self._envelope = _envelope(members, self._kind)
+        members.update(self._envelope)
+        if chunk.text and self._standardize.opened:
+            return chunk
+        choices = choices_of(chunk)
+        self._standardize(choices)
+        return with_choices(chunk, choices)
+
+    def _read_usage(self, chunk: Chunk, usage: Json) -> Json:
+        usage = super()._read_usage(chunk, usage)
+        names = ("prompt_tokens", "completion_tokens") if self._kind in GENERATING else ("prompt_tokens",)
+        counts = {name: token_count(usage, name) for name in names}
+        return usage | counts | {"total_tokens": token_count(usage, "total_tokens") or sum(counts.values())}
+
+
+def _envelope(first: Members, kind: Kind) -> Members:
+    has_id = bytes(first.get("id", b"")).strip(b'"') and bytes(first["id"]).startswith(b'"')
+    return {
+        "id": first["id"] if has_id else f"chatcmpl-{uuid.uuid4().hex}",
+        "object": "chat.completion.chunk" if kind is Kind.CHAT else "text_completion",
+        "created": first["created"] if bytes(first.get("created", b"")).isdigit() else int(time.time()),
+    }
 
 
 class LlamaServerReader(ReplyReader):
@@ -83,7 +128,7 @@ def _fixes_for(request: Request, worker_has_stop_strings: bool) -> list[Fix]:
     fixes: list[Fix] = []
     choices = request.n or 1
     if request.parallel_tool_calls is False:
-        fixes.append(KeepFirstCall())
+        fixes.append(keep_first_call)
     if request.tools and request.stop and worker_has_stop_strings and choices == 1:
         fixes.append(ReportCutCall())
     if request.logprobs is not None and request.logprobs is not False:

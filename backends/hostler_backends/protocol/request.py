@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from .abilities import Ability
+from .attachments import Attachment
 
 Json = dict[str, Any]
 
@@ -70,10 +71,12 @@ class Request(Struct, frozen=True, kw_only=True):
     other: Mapping[str, Raw] = {}
 
     # The rest is for Hostler alone.
+    size: int = 0  # The bytes of the client's body, without its attachments.
+    attachments: Sequence[Attachment] = ()  # The long media, which are only markers in the fields above.
     loaded_tools: Sequence[Json] = ()  # Further callable tools, which the messages describe in place.
     stream: bool = False  # Whether the client wants a stream. The worker is always asked for one.
     translated: bool = False  # Hostler wrote the messages, from another API's history.
-    constrained: bool = False  # A schema, a grammar or a forced call shapes the output.
+    constrained: bool = False  # A schema or a grammar shapes the output.
     images_optional: bool = False  # Only tools' results hold images, so a model that can't see may answer.
     names_stop: bool = False  # The client must be told which stop string was met.
     keep_alive: float | None = None  # The seconds that the worker stays afterwards, in place of `idle_unload`.

@@ -27,7 +27,7 @@ from .parts import OpenCall, PartReader, ToolCall
 _MAX_ERROR_CHARACTERS = 300
 
 
-def is_constrained(body: Body, markup: Markup) -> bool:
+def _is_constrained(body: Body, markup: Markup) -> bool:
     """Whether a request's reply has to follow a grammar."""
     has_schema = wanted_schema(body.get("response_format", {})) is not None
     return has_schema or _must_call(body) or _holds_calls(body, markup)
@@ -40,7 +40,7 @@ def constraint_for(model: LoadedModel, body: Body, start: ReplyStart) -> "Constr
     tools = callable_tools(body) if is_chat else []
     if tools and not markup.calls:
         raise unsupported("This engine can't read this model's tool calls. Run it on llama-server.")
-    if not is_constrained(body, markup):
+    if not _is_constrained(body, markup):
         return None
     if not markup.can_be_steered:
         raise unsupported("This engine can't hold this model's format to a `response_format` or a `tool_choice`.")

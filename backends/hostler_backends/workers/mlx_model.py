@@ -10,12 +10,13 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from .call_syntax import CallSyntax
 from .chat import CHATML, Chat
-from .constraint import Constraint, constraint_for, is_constrained, requiring_llguidance
+from .constraint import Constraint, constraint_for, requiring_llguidance
 from .forks import forks_of_chat, forks_of_text
+from .long_text import refuse_if_too_long
 from .markup import NORMAL, Markup, Reasoning, ReplyStart, markup_of
 from .mlx_layers import needs_checkpoints
 from .mlx_sampling import make_logits_processors, make_sampler
-from .mlx_seams import GenerationThread, Submission, Tokenize, is_prefill_progress
+from .mlx_seams import GenerationThread, Submission, is_prefill_progress
 from .mlx_slots import Turn
 from .model import Body, ChoiceRequest, Generation, Step, Steps, unsupported
 
@@ -68,7 +69,7 @@ class MlxModel:
     def render(self, body: Body) -> str:
         chat = Chat(body, self.markup)
         variables = {**self.thread.cli_args.chat_template_args, **chat.variables}
-        prompt = _ChatTokenizer(self.tokenizer, chat).apply_chat_template(
+        prompt = _ChatTokenizer(self, chat).apply_chat_template(
             chat.messages, add_generation_prompt=True, tokenize=False, tools=chat.tools, **variables
         )
         return str(prompt)
@@ -85,16 +86,14 @@ class MlxModel:
         chat = Chat(body, self.markup) if request.is_chat else None
         if chat and not chat.is_text_only and self.thread.model_provider.processor is None:
             raise unsupported("mlx-lm takes only text for this model.")
-        if request.top_logprobs is not None or is_constrained(body, self.markup):
-            # Building it takes about a second. On the generation thread, that would stall every running request.
-            _ = self.llguidance_tokenizer
         return _Choice(self, request, chat).start()
 
 
 class _Choice:
     """One choice on its way through the generation thread.
 
-    `_prepare` and `_is_cancelled` are called on that thread, and the rest on the request's own thread.
+    `_prepare` and `_is_cancelled` are called on that thread, and the rest on the request's own thread. Whatever needs
+    no MLX array is done on the latter, because every running request waits while the former is busy.
     """
 
     def __init__(self, model: MlxModel, request: ChoiceRequest, chat: Chat | None) -> None:
@@ -104,11 +103,14 @@ class _Choice:
         self._generation = Generation(prompt_tokens=0, start=ReplyStart())  # `_prepare` fills it in
         self._constraint: Constraint | None = None
         self._chat_tokenizer: _ChatTokenizer | None = None
+        self._tokenized: Any = None  # what the thread's `tokenize` returned
         self._closed = False
 
     def start(self) -> Generation:
         """Submits the request, and waits until the generation thread has accepted it or refused it."""
         submission = Submission(self._prepare, self._is_cancelled, self._request.top_logprobs or 0)
+        if self._chat is None or self._chat.is_text_only:
+            self._read_prompt(submission)
         self._model.thread.submit(submission, self._chat.messages if self._chat else [])
         first_response = submission.responses.get()
         if isinstance(first_response, Exception):
@@ -120,38 +122,44 @@ class _Choice:
         """Whether no more tokens are wanted, because the reply has met a stop string or Hostler has hung up."""
         return self._closed or self._request.is_cancelled()
 
-    def _prepare(self, submission: Submission, tokenize: Tokenize) -> Any:
-        """Tokenizes the prompt, checks the request, and builds its sampler and its logits processors."""
+    def _prepare(self, submission: Submission) -> Any:
+        """Builds the request's sampler and its logits processors, and returns its tokenized prompt."""
+        model = self._model
+        tokenizer = model.tokenizer
+        if self._tokenized is None:
+            self._read_prompt(submission)
+        xtc_protected = [*model.tokenize("\n"), *tokenizer.eos_token_ids]
+        submission.sampler = make_sampler(self._request, tokenizer.vocab_size, xtc_protected)
+        submission.logits_processors = make_logits_processors(self._request, len(tokenizer), self._constraint)
+        return self._tokenized
+
+    def _read_prompt(self, submission: Submission) -> None:
+        """Tokenizes the prompt, checks its length, and builds any constraint on the reply."""
         model = self._model
         request = self._request
-        tokenizer = model.tokenizer
-
-        tokenized = self._tokenize_prompt(submission, tokenize)
-        prompt, *_, images = tokenized
+        self._tokenized = self._tokenize_prompt(submission)
+        prompt, *_, images = self._tokenized
         self._generation.prompt_tokens = len(prompt)
         submission.max_tokens = request.max_tokens(prompt, model.context)
         # mlx-lm puts images in only as it reads a prompt by itself.
         forks = self._forks(len(prompt)) if model.takes_checkpoints and images is None else []
         submission.turn = Turn(request.body.get("id_slot"), forks)
-
         self._constraint = constraint_for(model, request.body, self._generation.start)
 
-        xtc_protected = [*model.tokenize("\n"), *tokenizer.eos_token_ids]
-        submission.sampler = make_sampler(request, tokenizer.vocab_size, xtc_protected)
-        submission.logits_processors = make_logits_processors(request, len(tokenizer), self._constraint)
-        return tokenized
-
-    def _tokenize_prompt(self, submission: Submission, tokenize: Tokenize) -> Any:
+    def _tokenize_prompt(self, submission: Submission) -> Any:
         """Has mlx-lm tokenize the prompt, and notes where a chat's prompt leaves the reply."""
-        tokenizer = self._model.tokenizer
+        model = self._model
         chat = self._chat
         if chat is None:
-            return tokenize(tokenizer, server.CompletionRequest("text", self._request.body["prompt"], [], None, None))
+            text = self._request.body["prompt"]
+            refuse_if_too_long(text, model.tokenize, model.context)
+            request = server.CompletionRequest("text", text, [], None, None)
+            return model.thread.tokenize(model.tokenizer, request, submission)
         submission.chat_template_kwargs = chat.variables
-        chat_tokenizer = _ChatTokenizer(tokenizer, chat)
-        self._chat_tokenizer = chat_tokenizer
-        tokenized = tokenize(chat_tokenizer, server.CompletionRequest("chat", "", chat.messages, chat.tools, None))
-        self._generation.start = chat_tokenizer.reply_start
+        self._chat_tokenizer = _ChatTokenizer(model, chat)
+        request = server.CompletionRequest("chat", "", chat.messages, chat.tools, None)
+        tokenized = model.thread.tokenize(self._chat_tokenizer, request, submission)
+        self._generation.start = self._chat_tokenizer.reply_start
         return tokenized
 
     def _forks(self, prompt_tokens: int) -> list[int]:
@@ -203,8 +211,9 @@ class _ChatTokenizer:
 
     has_chat_template = True
 
-    def __init__(self, tokenizer: Any, chat: Chat) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, model: MlxModel, chat: Chat) -> None:
+        self._model = model
+        self._tokenizer = model.tokenizer
         self._chat = chat
         # These are set when the prompt is rendered.
         self.reply_start = ReplyStart()
@@ -233,7 +242,8 @@ class _ChatTokenizer:
         return forks_of_chat(self._chat.messages, self._prompt, prompt_tokens, render, self._encode)
 
     def _encode(self, text: str) -> Any:
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        refuse_if_too_long(text, self._model.tokenize, self._model.context)
+        return self._model.tokenize(text)
 
 
 def _markup_of(tokenizer: Any) -> Markup:

@@ -58,12 +58,6 @@ _LOADED_MODEL = server.ModelDescription("default_model", "default_model", None)
 
 _BATCH_SECONDS = 0.1  # how long the thread runs its batch before it looks for new and cancelled requests
 
-Tokenize = Callable[[Any, Any], Any]
-"""mlx-lm's own `_tokenize`. It takes a tokenizer and a `CompletionRequest`.
-
-It returns a tuple whose first item is the prompt's tokens, and whose last is the prompt's images or None.
-"""
-
 
 def missing_seams() -> list[str]:
     """The names in `_SEAMS` that the installed mlx-lm lacks. It can't tell whether the others have changed."""
@@ -76,12 +70,12 @@ def missing_seams() -> list[str]:
 class Submission:
     """One request to the generation thread. To mlx-lm it is both the request's arguments and its response queue.
 
-    `prepare` runs on the generation thread in place of `_tokenize`, and must return what that returns. It also sets
-    `turn`, `max_tokens`, `chat_template_kwargs`, `sampler` and `logits_processors`.
+    `prepare` runs on the generation thread in place of `_tokenize`, and must return what that returns. By then
+    `turn`, `max_tokens`, `chat_template_kwargs`, `sampler` and `logits_processors` must be set.
     """
 
     def __init__(
-        self, prepare: Callable[["Submission", Tokenize], Any], is_cancelled: Callable[[], bool], top_logprobs: int
+        self, prepare: Callable[["Submission"], Any], is_cancelled: Callable[[], bool], top_logprobs: int
     ) -> None:
         self.prepare = prepare
         self.is_cancelled = is_cancelled
@@ -181,6 +175,13 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
         can_batch = self.model_provider.is_batchable and self.cli_args.kv_bits is None
         return int(self.cli_args.decode_concurrency) if can_batch else 1
 
+    def tokenize(self, tokenizer: Any, request: Any, submission: Submission) -> Any:
+        """Has mlx-lm tokenize a `CompletionRequest`. One that has images needs the generation thread.
+
+        It returns a tuple whose first item is the prompt's tokens, and whose last is the prompt's images or None.
+        """
+        return super()._tokenize(tokenizer, request, submission)
+
     def submit(self, submission: Submission, messages: list[Any]) -> None:
         """Queues a request. mlx-lm reads `messages` only to look for images, which it serves outside a batch."""
         submission.num_draft_tokens = self.cli_args.num_draft_tokens
@@ -223,14 +224,9 @@ class GenerationThread(server.ResponseGenerator):  # type: ignore[misc]
         """Prepares a request, once. Whatever can fail must be done here, because a later error kills the thread."""
         if submission.is_cancelled():
             raise ConnectionAbortedError
-        mlx_tokenize = super()._tokenize
-
-        def tokenize(tokenizer: Any, request: Any) -> Any:
-            return mlx_tokenize(tokenizer, request, submission)
-
         self._current = submission
         if submission.tokenized is None:
-            submission.tokenized = submission.prepare(submission, tokenize)
+            submission.tokenized = submission.prepare(submission)
         return submission.tokenized
 
     def _serve_single(self, request: Any, stream: Any) -> None:

@@ -17,6 +17,7 @@ import socket
 import struct
 import sys
 import time
+import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -26,6 +27,7 @@ from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
 from typing import Any
 
+from .long_text import tokenize_in_pieces
 from .model import Body, ChoiceRequest, Generation, LoadedModel, RequestError, unsupported
 from .reply import Reply
 
@@ -80,23 +82,29 @@ class Handler(BaseHTTPRequestHandler):
         except Exception as error:
             if self._streaming:
                 raise  # the engine failed, and the stream's sudden end tells Hostler so
-            # Before the stream, the request is at fault: templates and schemas raise errors of every kind.
-            self._send_error(RequestError(f"{type(error).__name__}: {error}"))
+            message = f"{type(error).__name__}: {error}"
+            if _is_failure_of_engine(error):
+                traceback.print_exc()
+                self._send_error(RequestError(message, "server_error", 500))
+            else:
+                self._send_error(RequestError(message))
 
     def _route(self, body: Body) -> None:
         if self.path == "/apply-template":
             self._send_json(200, {"prompt": self._model.render(body)})
         elif self.path == "/tokenize":
-            self._send_json(200, {"tokens": self._model.tokenize(body["content"])})
+            self._send_json(200, {"tokens": tokenize_in_pieces(body["content"], self._model.tokenize)})
         elif match := _SLOT_ROUTE.fullmatch(self.path):
             with self._lock:
                 self._act_on_slot(int(match["slot"]), match["action"], body)
         elif self.path == "/v1/embeddings":
             with self._lock:
                 self._send_json(200, _embeddings(self._model, body))
-        else:
+        elif self.path in ("/v1/chat/completions", "/v1/completions"):
             with self._lock:
                 self._stream_completion(body, is_chat=self.path == "/v1/chat/completions")
+        else:
+            raise unsupported(f"This engine has no route {self.path}.")
 
     def _act_on_slot(self, slot: int, action: str, body: Body) -> None:
         """Erases a slot's KV cache, saves it to a file in the socket's folder, or restores it from one."""
@@ -215,6 +223,13 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
+
+
+def _is_failure_of_engine(error: Exception) -> bool:
+    """Whether an error before the stream is the worker's own. Templates and schemas raise those of every other kind."""
+    # MLX and llama.cpp raise RuntimeError when they can't allocate or compute.
+    is_of_request = isinstance(error, RecursionError | NotImplementedError)
+    return isinstance(error, MemoryError | OSError | RuntimeError) and not is_of_request
 
 
 def _choice_bodies(body: Body) -> Iterator[Body]:

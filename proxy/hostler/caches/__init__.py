@@ -2,7 +2,7 @@
 
 from .fingerprint import PromptFingerprint
 from .misses import CacheReport, Conversations, Miss
-from .prompt_cache import PromptCache
+from .prompt_cache import PromptCache, SlotUse
 from .saved import SavedCaches
 from .saver import SlotSaver
 from .store import Store
@@ -15,5 +15,6 @@ __all__ = [
     "PromptFingerprint",
     "SavedCaches",
     "SlotSaver",
+    "SlotUse",
     "Store",
 ]

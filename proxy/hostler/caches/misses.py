@@ -9,11 +9,13 @@ from hostler_backends.engines.cache_layout import CacheLayout, Rewind
 from hostler_backends.protocol.request import Kind, Request
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
+from ..offload import offload
 from .fingerprint import PromptFingerprint, message_at, message_checksum
 from .prompt_cache import SlotUse
 
 _REMEMBERED_TURNS = 4096
 _REMEMBERED_CONVERSATIONS = 256
+_SEARCHED_MESSAGES = 256  # No chat gains so many between two of its turns.
 # The start of the last reply is often read again, and so are the few tokens after the last checkpoint.
 _TOLERATED_TOKENS = 32
 
@@ -55,7 +57,7 @@ class Conversations:
         self._latest_turns: OrderedDict[int, _Turn] = OrderedDict()  # By a conversation's id.
         self._last_id = 0
 
-    def report(
+    async def report(
         self, model: str, request: Request, prompt: PromptFingerprint, use: SlotUse, layout: CacheLayout
     ) -> CacheReport:
         """Explains a finished request, and remembers it as its conversation's latest turn."""
@@ -75,14 +77,14 @@ class Conversations:
         reread_tokens = min(earlier.prompt_tokens, prompt_tokens) - cached
         if reread_tokens <= _TOLERATED_TOKENS:
             return CacheReport(source)
-        miss, message = _cause(request, prompt, earlier.fingerprint, use, layout)
+        miss, message = await offload(request.size, _cause, request, prompt, earlier.fingerprint, use, layout)
         return CacheReport(source, miss, message, reread_tokens)
 
     def _find(self, model: str, request: Request, prompt: PromptFingerprint) -> int | None:
         """Returns the id of the conversation that a chat goes on from."""
         best = None
         best_bytes = -1
-        for message in reversed(request.messages):
+        for message in reversed(request.messages[-_SEARCHED_MESSAGES:]):
             found = self._ids.get((model, message_checksum(message)))
             if found is None or found not in self._latest_turns:
                 continue

@@ -56,22 +56,21 @@ class SlotMover:
 
     async def prepare(self, slot: Slot, prompt: PromptFingerprint, request: Request) -> Entry | None:
         """Readies a slot for a prompt, and returns the saved cache that it was filled from, if any."""
-        with self._saver.pausing_watchdog():
-            # Even where the slot has an earlier turn, the disk may have a much later one.
-            entry = await self._find_saved_prefix(slot, prompt)
-            continues = entry is None and prompt.continues(slot.fingerprint)
-            is_earlier_turn = entry is not None and prompt.continues(entry.fingerprint)
-            known = slot if continues else entry if is_earlier_turn else None
-            tokens = await self._tokens_of(prompt, request, slot, known)
-            if tokens >= self._pool_tokens:
-                # The engine will refuse it, so nothing has to make way.
-                return None
-            if not continues:
-                await self._save_before_loss(slot)
-            elif await self._would_lose_opening(slot, prompt):
-                await self.save(slot)
-            await self.make_room(slot, max(tokens, entry.tokens if entry else 0))
-            return entry if entry and await self._restore(slot, entry) else None
+        # Even where the slot has an earlier turn, the disk may have a much later one.
+        entry = await self._find_saved_prefix(slot, prompt)
+        continues = entry is None and prompt.continues(slot.fingerprint)
+        is_earlier_turn = entry is not None and prompt.continues(entry.fingerprint)
+        known = slot if continues else entry if is_earlier_turn else None
+        tokens = await self._tokens_of(prompt, request, slot, known)
+        if tokens >= self._pool_tokens:
+            # The engine will refuse it, so nothing has to make way.
+            return None
+        if not continues:
+            await self._save_before_loss(slot)
+        elif await self._would_lose_opening(slot, prompt):
+            await self.save(slot)
+        await self.make_room(slot, max(tokens, entry.tokens if entry else 0))
+        return entry if entry and await self._restore(slot, entry) else None
 
     async def make_room(self, slot: Slot, tokens: int) -> None:
         """Saves and erases idle slots, the cheapest first, until `slot` has room for so many tokens and for its reply.

@@ -16,6 +16,7 @@ from hostler_backends.protocol.request import Json, Request
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
 from ..errors import HostlerError
+from .admission import Admission, Claim
 from .estimator import TokenEstimator
 from .fingerprint import PromptFingerprint
 from .mover import SlotMover
@@ -58,6 +59,9 @@ class PromptCache:
         self._slots = SlotTable(self.layout.slots)
         self._estimator = TokenEstimator()
         self._mover = SlotMover(self._slots, saver, self._estimator) if saver and self.layout.can_save else None
+        self._admission = None
+        if saver and self.layout.fails_when_full:
+            self._admission = Admission(self.layout.pool_tokens, saver.count_tokens)
         # Slots are chosen, saved, restored and erased under this. An engine does one of those at a time anyway.
         self._lock = asyncio.Lock()
         self._requests = 0
@@ -83,6 +87,19 @@ class PromptCache:
     def shared_bytes(self, prompt: PromptFingerprint) -> int:
         """Returns the longest prefix of the prompt that any slot holds, from whichever conversation."""
         return max((prompt.shared_bytes(slot.fingerprint) for slot in self._slots.related(prompt)), default=0)
+
+    async def admit(self, prompt: PromptFingerprint | None, request: Request, is_fragile: bool) -> Claim | None:
+        """Waits until the KV pool has room for a request beside those that run. Give the claim to `release` after."""
+        if self._admission is None:
+            return None
+        size = prompt.size if prompt else request.size
+        claim = Claim(request, is_fragile, size, self._estimator.tokens_in(size))
+        await self._admission.enter(claim)
+        return claim
+
+    def release(self, claim: Claim | None) -> None:
+        if self._admission and claim:
+            self._admission.leave(claim)
 
     @asynccontextmanager
     async def use(

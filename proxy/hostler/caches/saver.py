@@ -15,8 +15,8 @@ from hostler_backends.protocol.request import Request
 
 from ..speeds import USUAL_PREFILL
 from ..upstream.activity import OpenRequest
-from ..upstream.connection import Broken, Declined
-from ..upstream.exchange import Upstream
+from ..upstream.connection import Broken, Declined, Exhausted, Stalled
+from ..upstream.upstream import Upstream
 from .fingerprint import PromptFingerprint
 from .saved import SavedCaches
 from .slots import Slot
@@ -68,16 +68,6 @@ class SlotSaver:
     async def count_tokens(self, request: Request) -> int | None:
         return await self._upstream.count_tokens(request)
 
-    @contextmanager
-    def pausing_watchdog(self) -> Iterator[None]:
-        """Keeps the watchdog from taking the time in this block for a hang."""
-        marker = OpenRequest(awaited=False)
-        self._activity.open_requests.add(marker)
-        try:
-            yield
-        finally:
-            self._activity.open_requests.remove(marker)
-
     async def related(self, prompt: PromptFingerprint) -> list[Entry]:
         """Lists the saved caches that this engine can restore, and that share any of the prompt's start."""
         return await self._saved.related(self._key, prompt)
@@ -91,7 +81,8 @@ class SlotSaver:
         try:
             async with asyncio.timeout(self._time_limit(slot.tokens)):
                 name = await self._saved.reserve(self._key, self._engine.saved_bytes(slot.tokens))
-                size = await self._write(slot.number, name)
+                with self._watched(slot.tokens):
+                    size = await self._write(slot.number, name)
             if size:
                 self._saved.count_write(size, is_precaution)
                 entry = Entry(VERSION, name, slot.fingerprint, slot.prompt_tokens, slot.tokens, is_opening)
@@ -138,11 +129,11 @@ class SlotSaver:
         """Fills a slot from a saved cache, and says whether it could. A file that broke the worker is deleted."""
         try:
             async with asyncio.timeout(self._time_limit(entry.tokens)):
-                with self._linked(slot, entry.name) as filename:
+                with self._watched(entry.tokens), self._linked(slot, entry.name) as filename:
                     await self._api.restore_slot(slot, filename)
             return True
-        except (Declined, TimeoutError, OSError):
-            # The engine had no room for it, or the disk is slow or failing. The file may do another time.
+        except (Declined, Stalled, Exhausted, TimeoutError, OSError):
+            # The engine had no room for it or had hung, or the disk is slow or failing. The file may do another time.
             pass
         except Broken:
             self._saved.discard(entry.name)
@@ -150,9 +141,17 @@ class SlotSaver:
         return False
 
     async def erase(self, slot: int) -> None:
-        with suppress(Broken, TimeoutError):
+        with suppress(Broken, TimeoutError), self._watched(0):
             async with asyncio.timeout(_BASE_SECONDS):
                 await self._api.erase_slot(slot)
+
+    @contextmanager
+    def _watched(self, tokens: int) -> Iterator[None]:
+        """Has the watchdog judge the engine's work on a slot with so many tokens, as it judges a request."""
+        task = OpenRequest(own_seconds=self._time_limit(tokens))
+        with self._activity.opened(task):
+            yield
+            self._activity.note_progress(task)
 
     def _time_limit(self, tokens: int) -> float:
         return _BASE_SECONDS + self._engine.saved_bytes(tokens) / _SLOWEST_BYTES_PER_SECOND

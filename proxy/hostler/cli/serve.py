@@ -4,6 +4,7 @@ import json
 import logging
 import shlex
 import signal
+import sys
 from argparse import Namespace
 from dataclasses import replace
 from functools import partial
@@ -55,6 +56,8 @@ def run(arguments: Namespace) -> None:
     bound_address = replace(configured_address, port=sockets[0].getsockname()[1])  # These differ for port 0.
     set_up_logging()
     descriptors.raise_limit()
+    # While a thread works on a large request, the event loop waits this long for Python's lock, several times a token.
+    sys.setswitchinterval(0.001)
 
     # Until the server handles SIGTERM, it raises KeyboardInterrupt, so that a download is stopped too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

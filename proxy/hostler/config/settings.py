@@ -39,6 +39,7 @@ class Tuning:
     probe_timeout: Annotated[float, amounts.timeout] = 10
     stall_timeout: Annotated[float, amounts.timeout] = 2 * 60
     resume: Annotated[str, types.one_of(("same_variant", "any_variant", "never"))] = "same_variant"
+    stream_tool_calls: Annotated[bool, types.flag] = False
     continues: Annotated[bool, types.flag] = False
     memory: Annotated[int | None, amounts.size] = None
     format: Annotated[Format | None, types.model_format] = None

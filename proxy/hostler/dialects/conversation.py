@@ -51,13 +51,9 @@ class Conversation:
 
     def __init__(self) -> None:
         self.tools: list[Json] = []
+        self.has_begun = False  # Whether the assistant has spoken.
         self._loaded_tools: dict[str, Json] = {}
         self._turns: list[_Turn] = []
-
-    @property
-    def has_begun(self) -> bool:
-        """Whether the assistant has spoken."""
-        return any(turn.role == "assistant" for turn in self._turns)
 
     @property
     def is_prefilled(self) -> bool:
@@ -106,7 +102,7 @@ class Conversation:
     def _tool_fields(self) -> Json:
         last_of_each_name = {tool["function"]["name"]: tool for tool in self.tools}
         tools = list(last_of_each_name.values())
-        loaded = [tool for tool in self._loaded_tools.values() if tool not in tools]
+        loaded = [tool for name, tool in self._loaded_tools.items() if tool != last_of_each_name.get(name)]
         if not tools:
             return {"tools": loaded}
         return {"tools": tools, "loaded_tools": loaded}
@@ -115,6 +111,7 @@ class Conversation:
         """Returns the last turn if it is this role's, and otherwise a new one."""
         if not self._turns or self._turns[-1].role != role:
             self._turns.append(_Turn(role))
+            self.has_begun = self.has_begun or role == "assistant"
         return self._turns[-1]
 
 

@@ -23,6 +23,10 @@ class Writer(ABC):
 
     content_type = b"application/json"
     committed = False  # It has returned some of the model's output, so the reply can no longer start again.
+    size = 0  # The bytes that `finish` has to put together, where they can be very many.
+
+    def hold(self) -> None:  # noqa: B027 - few need it
+        """Notes that the model is writing output which will come later."""
 
     def begin(self, context: int | None) -> None:  # noqa: B027 - few need it
         """Starts a try on a worker with this context, if that is known. It forgets an earlier, uncommitted try."""

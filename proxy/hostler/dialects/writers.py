@@ -7,12 +7,12 @@ import msgspec
 
 from hostler_backends.protocol.chunks import Chunk, choices_of
 from hostler_backends.protocol.fixes import are_logprob_rows
+from hostler_backends.protocol.merge import CUT_SHORT, ChoiceSum, drop_half_call
 from hostler_backends.protocol.request import Json
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
 from ..errors import HostlerError
 from .dialect import NewWriter, StreamingWriter, Usage, Writer
-from .openai.merge import CUT_SHORT, drop_half_call, merge_choice
 from .translation import Cutoff, Durations, Ending, ToolCall, Translation, new_id
 
 
@@ -36,13 +36,16 @@ class _TranslatingWriter(Writer):
 
     def begin(self, context: int | None) -> None:
         self._context = context
-        self._choice: Json = {}  # The choice so far, without its text: its tool calls, finish reason and so on.
+        self._choice = ChoiceSum()  # The choice so far, without its text: its tool calls, finish reason and so on.
         # These two stand in for token counts if the worker gives none.
         self._output_chunks = 0
         self._reasoning_chunks = 0
         self._pending_logprobs: list[Json] = []  # They are for tokens whose text has not come yet.
         self._began_at = time.monotonic_ns()
-        self._first_output_at = self._began_at
+        self._first_output_at = 0
+
+    def hold(self) -> None:
+        self._first_output_at = self._first_output_at or time.monotonic_ns()
 
     def feed(self, chunks: list[Chunk]) -> bytes:
         self._take_chunks(chunks)
@@ -57,8 +60,7 @@ class _TranslatingWriter(Writer):
     def _take_chunks(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             if chunk.has_output:
-                if not self._output_chunks:
-                    self._first_output_at = time.monotonic_ns()
+                self._first_output_at = self._first_output_at or time.monotonic_ns()
                 self._output_chunks += 1
             for choice in choices_of(chunk):
                 if self._drops_output:
@@ -82,18 +84,20 @@ class _TranslatingWriter(Writer):
             if is_reasoning:
                 self._reasoning_chunks += 1
         # A None is not merged, so a completion's text isn't collected here as well.
-        merge_choice(self._choice, {**choice, "text": None})
+        self._choice.add({**choice, "text": None})
 
     def _ending(self, usage: Usage) -> Ending:
+        choice = self._choice.whole()
+        first_output_at = self._first_output_at or self._began_at
         prompt_tokens = token_count(usage, "prompt_tokens")
         output_tokens = token_count(usage, "completion_tokens") or self._output_chunks
         output_details = (usage or {}).get("completion_tokens_details")
         reasoning_tokens = token_count(output_details, "reasoning_tokens") or self._reasoning_chunks
         # `matched_stop` is SGLang's name for it. Either may hold a token's id instead of a string.
-        stop = self._choice.get("stop_reason") or self._choice.get("matched_stop")
+        stop = choice.get("stop_reason") or choice.get("matched_stop")
         return Ending(
-            calls=self._tool_calls(),
-            cutoff=self._cutoff(prompt_tokens + output_tokens),
+            calls=_tool_calls(choice),
+            cutoff=self._cutoff(choice, prompt_tokens + output_tokens),
             stop_string=stop if isinstance(stop, str) else None,
             prompt_tokens=prompt_tokens,
             cached_tokens=min(cached_tokens(usage), prompt_tokens),
@@ -101,19 +105,13 @@ class _TranslatingWriter(Writer):
             reasoning_tokens=min(reasoning_tokens, output_tokens),
             durations=Durations(
                 waiting=self._began_at - self._arrived_at,
-                prefill=self._first_output_at - self._began_at,
-                decode=time.monotonic_ns() - self._first_output_at,
+                prefill=first_output_at - self._began_at,
+                decode=time.monotonic_ns() - first_output_at,
             ),
         )
 
-    def _tool_calls(self) -> list[ToolCall]:
-        calls = self._choice.get("delta", {}).get("tool_calls", [])
-        if self._choice.get("finish_reason") in CUT_SHORT:
-            calls = drop_half_call(calls)
-        return [_tool_call(call) for call in calls]
-
-    def _cutoff(self, total_tokens: int) -> Cutoff | None:
-        finish_reason = self._choice.get("finish_reason")
+    def _cutoff(self, choice: Json, total_tokens: int) -> Cutoff | None:
+        finish_reason = choice.get("finish_reason")
         if finish_reason == "content_filter":
             return Cutoff.FILTER
         if finish_reason != "length":
@@ -182,6 +180,13 @@ def _rows_from_columns(logprobs: Json) -> list[Json]:
             alternatives = [{"token": text, "logprob": value} for text, value in top.items()]
             rows.append({"token": token, "logprob": logprob, "top_logprobs": alternatives})
     return rows
+
+
+def _tool_calls(choice: Json) -> list[ToolCall]:
+    calls = choice.get("delta", {}).get("tool_calls", [])
+    if choice.get("finish_reason") in CUT_SHORT:
+        calls = drop_half_call(calls)
+    return [_tool_call(call) for call in calls]
 
 
 def _tool_call(call: Json) -> ToolCall:

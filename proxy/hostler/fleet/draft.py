@@ -42,7 +42,7 @@ class Draft:
         self.actions: list[Action] = []
         self.wake_at = math.inf
         self.start_requests: list[StartRequest] = []
-        self.reserved_workers: set[Worker] = set()  # Each is kept for a request that needs it alone.
+        self.reservations: dict[Waiter, Worker] = {}  # Each worker is kept for a request that needs it alone.
         self.promised: dict[WorkerGroup, int] = {}  # How many requests wait for workers that will soon be ready.
         self.full: set[tuple[WorkerGroup, ...]] = set()  # The sets of groups that have had no room for a request.
         self._admitted: dict[Worker, int] = {}

@@ -60,8 +60,7 @@ def record_fault(worker: Worker, end: End, fault: Fault, last_output: Sequence[s
         log.warning("%s %s (%s)", worker.id, fault.text, end, extra=worker.log_fields)
         if not was_let_go:
             _count_crash(worker, now)
-    elif fault.died and not (fault.lacks_file or group.died_loading or group.start_error):
-        # That may be chance, such as a moment in which memory was short.
+    elif fault.may_be_chance and not (group.died_loading or group.start_error):
         group.died_loading = True
         log.warning("%s %s while it loaded, and gets one more try", worker.id, fault.text, extra=worker.log_fields)
     else:

@@ -16,7 +16,9 @@ from hostler_backends.engines.adapter import Program
 from ..caches import PromptCache, SavedCaches
 from ..config import Settings
 from ..errors import unavailable
-from ..upstream.exchange import Upstream
+from ..upstream.activity import OpenRequest
+from ..upstream.connection import Stalled
+from ..upstream.upstream import Upstream
 from ..variants import AnyVariant, Variant
 from .actions import Admit, Drain, Reject, Start, Stop, Wake
 from .draft import Snapshot, reserved_bytes
@@ -261,7 +263,7 @@ class Fleet:
 
     def hung(self, worker: Worker) -> None:
         """Fails the requests of a worker that has hung, so that they go on elsewhere."""
-        stall = f"showed no progress for its `stall_timeout` of {worker.variant.settings.stall_timeout:g} s"
+        stall = _stall_words(worker)
         log.warning("%s %s", worker.id, stall, extra=worker.log_fields)
         if not worker.variant.managed:
             # A server can't be restarted. The first of its requests to fail now takes it out of rotation.
@@ -271,6 +273,13 @@ class Fleet:
             self._condemn(worker, End.HUNG)
             self._stop(worker)
         worker.upstream.client.give_up(stall)
+
+    def stuck(self, worker: Worker, request: OpenRequest) -> None:
+        """Fails one request that has gone silent, so that it is resumed or tried again. The others go on."""
+        if request.connection:
+            stall = f"{_stall_words(worker)} on one request"
+            log.warning("%s %s", worker.id, stall, extra=worker.log_fields)
+            request.connection.fail(Stalled(stall))
 
     def server_did_not_list(self, workers: Sequence[Worker], seconds: float) -> None:
         """Takes a busy server that gave no model list out of rotation for so long, if it shows no progress either."""
@@ -341,7 +350,7 @@ class Fleet:
         worker = self._roster.add(group, state)
         supervisor = self._supervisor_for(worker)
         self._supervisors[worker] = supervisor
-        self._watchdogs[worker] = Watchdog(worker, supervisor, self.hung)
+        self._watchdogs[worker] = Watchdog(worker, supervisor, self)
         supervisor.start()
         return worker
 
@@ -375,3 +384,7 @@ class Fleet:
         if worker.strikes == STRIKES and worker.state is not State.FAILING:
             log.warning("%s failed %d requests in a row, and is out of rotation until a trial", worker.id, STRIKES)
         worker.become(State.FAILING)
+
+
+def _stall_words(worker: Worker) -> str:
+    return f"showed no progress for its `stall_timeout` of {worker.variant.settings.stall_timeout:g} s"

@@ -12,7 +12,8 @@ from hostler_backends.protocol.usage import token_count
 
 from ..errors import HostlerError, worker_failed
 from ..upstream.connection import Broken, Exhausted
-from ..upstream.exchange import Exchange, Upstream
+from ..upstream.exchange import Exchange
+from ..upstream.upstream import Sender, Upstream
 
 _REFUSING_SECONDS = 10  # Some servers answer with errors while they load, so a refusal counts only after this long.
 _STILL_LOADING = (None, 503)  # The worker's status: it doesn't answer yet, or says that it is loading.
@@ -21,12 +22,19 @@ _STILL_LOADING = (None, 503)  # The worker's status: it doesn't answer yet, or s
 async def produce(upstream: Upstream, probe: Request) -> None:
     """Sends a probe, and raises unless it gets a result. A health route can say yes while every request fails."""
     produced = False
-    with Exchange(upstream, probe, "hostler-probe") as exchange:
+    with Exchange(upstream, probe, Sender("hostler-probe")) as exchange:
         while chunks := await exchange.read():
             if any(_holds_result(chunk) for chunk in chunks):
                 produced = True
     if not produced:
         raise replace(worker_failed(f"{upstream.name} answered without producing anything."), worker_status=200)
+
+
+async def time_probe(upstream: Upstream, probe: Request) -> float:
+    """Returns the seconds that a worker takes for one token, now that its first has warmed it up."""
+    began = time.monotonic()
+    await produce(upstream, probe)
+    return time.monotonic() - began
 
 
 def _holds_result(chunk: Chunk) -> bool:

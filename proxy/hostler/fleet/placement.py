@@ -162,13 +162,13 @@ def _admit_to_best(draft: Draft, waiter: Waiter, workers: list[Worker], reason: 
     """Admits a waiter to the least loaded of these workers that has room, and says whether one had.
 
     A waiter that must be alone reserves that worker, and is admitted once it is empty. From then on the worker is
-    exclusive. Nobody else is admitted to a reserved or an exclusive worker.
+    exclusive. Nobody else is admitted to a reserved or an exclusive worker. Only one of a waiter's workers is reserved
+    at a time, so that the others go on serving.
     """
     ticket = waiter.ticket
+    reserved = draft.reservations.values()
     candidates = [
-        worker
-        for worker in workers
-        if not (worker in ticket.avoided_workers or worker in draft.reserved_workers or worker.exclusive)
+        worker for worker in workers if not (worker in ticket.avoided_workers or worker in reserved or worker.exclusive)
     ]
     if not ticket.alone:
         candidates = [worker for worker in candidates if draft.has_room(worker)]
@@ -180,11 +180,13 @@ def _admit_to_best(draft: Draft, waiter: Waiter, workers: list[Worker], reason: 
         return draft.load(worker), conversations, worker.last_used
 
     best = min(candidates, key=order) if len(candidates) > 1 else candidates[0]
+    if ticket.alone and draft.load(best) > 0:
+        if not any(worker in reserved for worker in _usable_workers(waiter)):
+            # Later requests must not keep the worker from emptying.
+            draft.reservations[waiter] = best
+        return False
     if ticket.alone:
-        # Later requests must neither join it nor keep the worker from emptying.
-        draft.reserved_workers.add(best)
-        if draft.load(best) > 0:
-            return False
+        draft.reservations[waiter] = best
     draft.admit(waiter, Grant(best, reason))
     return True
 

@@ -27,7 +27,7 @@ from ..logs import journal
 from ..upstream.activity import Activity
 from ..upstream.client import Client
 from ..upstream.connection import Broken
-from ..upstream.exchange import Upstream
+from ..upstream.upstream import Upstream
 from ..variants import environment
 from . import health
 from .states import State, Worker
@@ -37,6 +37,9 @@ log = logging.getLogger("hostler")
 
 _GRACE_SECONDS = 5  # From SIGTERM to SIGKILL.
 _QUOTED_LINES = 12
+_LOOKS_PER_TIMEOUT = 4
+_LONGEST_GAP = 10
+_LEAST_FROZEN_SECONDS = 3  # A load has idle moments, such as between two probes.
 _MAX_SOCKET_PATH = 103  # This is macOS's limit.
 # A process that waits for a GPU uses little CPU, but an idle one uses still less: about 0.02% of a core.
 _LEAST_CPU_SHARE = 0.001
@@ -128,12 +131,14 @@ class ProcessSupervisor:
         command = self._program.command(listener.address)
         process_env = self._program.environment(self._without_secrets(env), listener.address)
         process = await Process.start(command, process_env, self._output, listener.folder)
-        upstream = Upstream(worker.id, listener.client, self._program, Activity(worker.group.speed))
+        activity = Activity(worker.group.speed, shows_slots=self._program.shows_slots)
+        upstream = Upstream(worker.id, listener.client, self._program, activity)
         self._fleet.connected(worker, upstream, process.pid)
 
         monitoring = asyncio.create_task(self._monitor(upstream, listener.folder))
         exited = asyncio.create_task(process.exited.wait())
-        tasks = [monitoring, exited, asyncio.create_task(self._stop_asked.wait())]
+        frozen = asyncio.create_task(self._wait_until_frozen_in_load())
+        tasks = [monitoring, exited, frozen, asyncio.create_task(self._stop_asked.wait())]
         grace = 0
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -141,11 +146,13 @@ class ProcessSupervisor:
                 grace = _GRACE_SECONDS
                 monitoring.cancel()
                 await worker.cache.save_all()
-                return Fault(process.ending, died=True) if process.exited.is_set() else None
+                return _death_of(process) if process.exited.is_set() else None
             # A dying process's sockets close just before it exits, and its exit says more.
             await asyncio.wait([exited], timeout=0.1)
             if exited.done():
-                return Fault(process.ending, died=True)
+                return _death_of(process)
+            if frozen.done():
+                return Fault("did no work for its `stall_timeout`", may_be_chance=True)
             return Fault(monitoring.result() if monitoring.done() else "stopped producing tokens")
         finally:
             for task in tasks:
@@ -153,6 +160,19 @@ class ProcessSupervisor:
             self._fleet.ending(worker)
             upstream.client.close()
             await process.stop(grace)
+
+    async def _wait_until_frozen_in_load(self) -> None:
+        """Returns if an engine stops using the CPU while it loads. A command may be waiting for another program."""
+        worker = self._worker
+        timeout = worker.variant.settings.stall_timeout
+        tick = min(timeout / _LOOKS_PER_TIMEOUT, _LONGEST_GAP)
+        workless_seconds = 0.0
+        while workless_seconds < max(timeout, _LEAST_FROZEN_SECONDS):
+            if worker.ready_at is not None or not isinstance(self._program, Engine):
+                await asyncio.Future()
+            await asyncio.sleep(tick)
+            has_worked = await self.time_without_work(workless_seconds) is None
+            workless_seconds = 0 if has_worked or worker.ready_at else workless_seconds + tick
 
     def _without_secrets(self, env: Mapping[str, str]) -> dict[str, str]:
         """Drops the variables that hold one of Hostler's keys, unless the variant's own `env` sets them."""
@@ -168,6 +188,7 @@ class ProcessSupervisor:
                 probe = await health.first_result(upstream, self._program.probes)
                 if isinstance(self._program, Engine) and folder and Ability.GENERATE in self._program.abilities:
                     await self._equip(self._program, upstream, folder)
+                    upstream.activity.probe_seconds = await health.time_probe(upstream, probe)
         except TimeoutError:
             return f"produced no token within its `start_timeout` of {settings.start_timeout:g} s"
         except HostlerError as error:
@@ -227,6 +248,10 @@ class ProcessSupervisor:
         except HostlerError as error:
             return error.code == "overloaded" or (is_busy and error.culprit is Culprit.NOBODY)
         return True
+
+
+def _death_of(process: Process) -> Fault:
+    return Fault(process.ending, died=True, may_be_chance=True)
 
 
 @contextmanager

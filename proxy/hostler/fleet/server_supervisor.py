@@ -2,7 +2,7 @@
 
 from ..upstream.activity import Activity
 from ..upstream.client import Client
-from ..upstream.exchange import Upstream
+from ..upstream.upstream import Upstream
 from ..variants import Server
 from . import health
 from .states import Worker
@@ -29,7 +29,7 @@ class ServerSupervisor:
     async def time_without_work(self, silent_seconds: float) -> float | None:
         # Only an answer can show that a server is alive, and it is not troubled for one until that would matter.
         settings = self._worker.variant.settings
-        if silent_seconds < settings.stall_timeout:
+        if silent_seconds < settings.stall_timeout / 2:
             return 0
         timeout = min(settings.probe_timeout, settings.stall_timeout)
         if await health.answers(self._worker.upstream, timeout):

@@ -6,7 +6,7 @@ from enum import StrEnum
 from ..caches import PromptCache
 from ..errors import HostlerError
 from ..speeds import Speed
-from ..upstream.exchange import Upstream
+from ..upstream.upstream import Upstream
 from ..variants import Variant
 
 

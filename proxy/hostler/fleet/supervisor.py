@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..caches import PromptCache
-from ..upstream.exchange import Upstream
+from ..upstream.upstream import Upstream
 from .states import Worker
 
 
@@ -20,6 +20,7 @@ class Fault:
 
     text: str  # It completes "the worker ...".
     died: bool = False  # Its process ended without being told to.
+    may_be_chance: bool = False  # Another start may well go differently.
     lacks_file: bool = False  # Its program or its model is no longer on the disk.
 
 

@@ -1,13 +1,21 @@
-"""The watchdog, which finds out that a worker with requests has hung.
+"""The watchdog, which finds out that a worker has hung, or that one of its requests has.
 
-Silence alone is no hang, because a long prompt is read in silence. A worker has hung if it has shown no progress and
-either has done no work at all for its `stall_timeout`, or has been silent for that long beyond the time that its open
-requests should take.
+Silence alone is no hang, because a long prompt is read in silence.
+
+- A worker has hung if none of its requests has shown progress for its `stall_timeout`, and either it has done no work
+  at all in that time, or it has also been silent for longer than its open requests should take.
+- A request is stuck if it has been silent for as long, while the worker goes on with others. Time that it spends in the
+  worker's own queue, or behind another's prefill, doesn't count.
+
+The watchdog adds up its ticks and reads no clock, so time for which Hostler itself was stopped is ignored.
 """
 
 import asyncio
-from collections.abc import Callable
+import time
+from dataclasses import dataclass
+from typing import Protocol
 
+from ..upstream.activity import Activity, OpenRequest
 from .states import Worker
 from .supervisor import Supervisor
 
@@ -15,13 +23,73 @@ _TICKS_PER_TIMEOUT = 8
 _LONGEST_TICK = 1
 
 
-class Watchdog:
-    """Watches one worker. It adds up its ticks and reads no clock, so time that the machine sleeps is ignored."""
+class Verdicts(Protocol):
+    """What a watchdog can tell the fleet."""
 
-    def __init__(self, worker: Worker, supervisor: Supervisor, on_hang: Callable[[Worker], None]) -> None:
+    def hung(self, worker: Worker) -> None: ...
+
+    def stuck(self, worker: Worker, request: OpenRequest) -> None: ...
+
+
+@dataclass
+class _Silence:
+    """How long one request has shown nothing."""
+
+    progress: int  # The request's, when the silence began.
+    seconds: float = 0
+    unexcused_seconds: float = 0
+
+
+class RequestJudge:
+    """Finds the stuck requests of one worker. It does no I/O."""
+
+    def __init__(self) -> None:
+        self._silences: dict[OpenRequest, _Silence] = {}
+
+    def silent_requests(self) -> list[OpenRequest]:
+        return [request for request, silence in self._silences.items() if silence.seconds]
+
+    def tick(self, activity: Activity, seconds: float, timeout: float) -> list[OpenRequest]:
+        """Counts so many seconds as having passed, and returns the requests that have been silent for too long."""
+        silences = {}
+        for request in activity.open_requests:
+            silence = self._silences.get(request)
+            if silence and silence.progress == request.progress and request.awaited:
+                silence.seconds += seconds
+            else:
+                silence = _Silence(request.progress)
+            silences[request] = silence
+        self._silences = silences
+
+        # A save or a restore holds the others up as a prefill does.
+        reading = {
+            request
+            for request, silence in silences.items()
+            if (request.unread_tokens or request.own_seconds) and silence.seconds <= activity.expected_silence(request)
+        }
+        is_decoding = any(not silence.seconds and request not in reading for request, silence in silences.items())
+        overdue = []
+        for request in self.silent_requests():
+            is_queued = not request.progress and request.number > activity.answered
+            # Requests that decode take their steps together, so none of them waits while another has a token.
+            may_wait_for_reading = request.unread_tokens or not is_decoding
+            is_behind_prefill = may_wait_for_reading and len(reading) > (request in reading)
+            if is_queued or is_behind_prefill:
+                continue
+            silences[request].unexcused_seconds += seconds
+            if silences[request].unexcused_seconds >= max(timeout, activity.expected_silence(request)):
+                overdue.append(request)
+        return overdue
+
+
+class Watchdog:
+    """Watches one worker."""
+
+    def __init__(self, worker: Worker, supervisor: Supervisor, fleet: Verdicts) -> None:
         self._worker = worker
         self._supervisor = supervisor
-        self._on_hang = on_hang
+        self._fleet = fleet
+        self._judge = RequestJudge()
         self._task: asyncio.Task[None] | None = None
         self._last_progress = -1
         self._reset()
@@ -45,24 +113,38 @@ class Watchdog:
 
     async def _run(self) -> None:
         worker = self._worker
+        ticked_at = time.monotonic()
         while worker.in_flight:
             tick = min(worker.variant.settings.stall_timeout / _TICKS_PER_TIMEOUT, _LONGEST_TICK)
-            await asyncio.sleep(tick)
-            if worker.in_flight and await self._has_hung(tick):
-                self._reset()
-                self._on_hang(worker)
+            # Looking at the worker takes time too, which must not make the ticks drift.
+            ticked_at = max(ticked_at + tick, time.monotonic() + tick / 2)
+            await asyncio.sleep(ticked_at - time.monotonic())
+            if worker.in_flight:
+                await self._tick(tick)
+        self._judge = RequestJudge()
 
-    async def _has_hung(self, tick: float) -> bool:
-        activity = self._worker.upstream.activity
-        # A worker whose reply Hostler isn't reading may be silent only because it is being held back.
-        is_held_back = not all(request.awaited for request in activity.open_requests)
-        if activity.progress != self._last_progress or is_held_back:
+    async def _tick(self, tick: float) -> None:
+        upstream = self._worker.upstream
+        activity = upstream.activity
+        # The last progress came up to one tick before it was seen.
+        timeout = self._worker.variant.settings.stall_timeout - tick
+        overdue = self._judge.tick(activity, tick, timeout)
+        if any(request.may_write_silently for request in self._judge.silent_requests()):
+            upstream.look_at_slots()
+        if activity.progress != self._last_progress:
             self._last_progress = activity.progress
             self._reset()
-            return False
+            for request in overdue:
+                self._fleet.stuck(self._worker, request)
+        elif _owes_progress(activity) and await self._has_hung(tick, timeout):
+            self._reset()
+            self._fleet.hung(self._worker)
+
+    async def _has_hung(self, tick: float, timeout: float) -> bool:
+        activity = self._worker.upstream.activity
         self._silent_seconds += tick
         # The excuse never shrinks, because an engine goes on with the current step of a prompt that was cancelled.
-        self._excused_seconds = max(self._excused_seconds, activity.expected_silence)
+        self._excused_seconds = max(self._excused_seconds, activity.expected_silence_of_all)
         waited = await self._supervisor.time_without_work(self._silent_seconds)
         if waited is None:
             self._workless_seconds = 0
@@ -70,5 +152,13 @@ class Watchdog:
             self._workless_seconds += tick + waited
         if activity.progress != self._last_progress:
             return False
-        timeout = self._worker.variant.settings.stall_timeout
-        return self._workless_seconds >= timeout or self._silent_seconds >= timeout + self._excused_seconds
+        return self._workless_seconds >= timeout or self._silent_seconds >= max(timeout, self._excused_seconds)
+
+
+def _owes_progress(activity: Activity) -> bool:
+    """Says whether Hostler is waiting for the worker, and the worker can't be waiting for Hostler."""
+    awaited = [request for request in activity.open_requests if request.awaited]
+    if len(awaited) < len(activity.open_requests):
+        # A reply that isn't being read keeps its place, and requests that have yet to begin may be queued behind it.
+        return any(request.progress for request in awaited)
+    return bool(awaited)

@@ -1,8 +1,9 @@
 """The one relay: every request of every dialect goes through it to a worker."""
 
+from ..upstream.upstream import Sender
 from .attempt import Sink
-from .calls import Call, Caller, Count, Load
+from .calls import Call, Count, Load
 from .meter import Meter
 from .relay import Relay
 
-__all__ = ["Call", "Caller", "Count", "Load", "Meter", "Relay", "Sink"]
+__all__ = ["Call", "Count", "Load", "Meter", "Relay", "Sender", "Sink"]

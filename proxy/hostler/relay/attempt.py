@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from hostler_backends.protocol.chunks import Chunk
-from hostler_backends.protocol.request import Json
+from hostler_backends.protocol.request import Json, Kind
 
 from ..catalog import Selection
 from ..errors import HostlerError
@@ -15,6 +15,9 @@ from .retry import Failure, RetryState
 class Attempt(Protocol):
     """One request's way of using a worker. The loop runs it once for each try, and knows nothing of what it sends."""
 
+    kind: Kind
+    usage: Json | None  # That of the whole reply, once a worker has reported it.
+
     @property
     def committed(self) -> bool:
         """Whether the client has been sent output, so that a further try must resume and not start again."""
@@ -23,10 +26,10 @@ class Attempt(Protocol):
     def is_whole(self) -> bool:
         """Whether the sink has all of a streamed reply, so that a failure no longer matters."""
 
-    def candidates(self, selection: Selection) -> list[Variant]:
+    async def candidates(self, selection: Selection) -> list[Variant]:
         """Returns the variants that could run the next try."""
 
-    def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
+    async def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
         """Returns the next try's claim on a worker of one of these variants."""
 
     async def run(self, worker: Worker, state: RetryState) -> None:
@@ -49,5 +52,8 @@ class Sink(Protocol):
         """Starts the reply on this worker, and forgets any earlier try. It is not called once it is committed."""
 
     async def write(self, chunks: list[Chunk]) -> None: ...
+
+    def hold(self) -> None:
+        """Says that the model is writing output which the client can't have yet."""
 
     async def finish(self, usage: Json | None) -> None: ...

@@ -1,4 +1,4 @@
-"""What a dialect can ask of the relay, and who is asking."""
+"""What a dialect can ask of the relay."""
 
 from msgspec import Struct
 
@@ -19,11 +19,3 @@ class Load(Struct, frozen=True):
 
 
 Call = Request | Count | Load
-
-
-class Caller(Struct, frozen=True):
-    """What the HTTP request says about a call, beyond its body."""
-
-    request_id: str
-    via: str = ""  # The Hostlers that it has come through, as a Via header lists them.
-    saves_cache: bool = True  # Whether its conversation may be saved to the disk.

@@ -11,16 +11,22 @@ from hostler_backends.protocol.request import Request
 from hostler_backends.protocol.template_rules import TemplateRules
 
 from ..fleet import Worker
+from ..offload import offload
 from ..upstream.activity import estimate_tokens
+from .lengths import MOST_CHARACTERS_PER_TOKEN
 
 
 async def count_tokens(request: Request, running: Iterable[Worker]) -> int:
     """Asks a running engine if there is one, and otherwise estimates. Engines don't count images."""
-    has_images = Ability.IMAGES in request.needs
-    engines = [worker.upstream for worker in running if isinstance(worker.variant.adapter, Engine)]
-    if engines:
-        count = await engines[0].count_tokens(request)
+    engine = next((worker for worker in running if isinstance(worker.variant.adapter, Engine)), None)
+    # A prompt that can't possibly fit is not worth the memory that tokenising it would take.
+    if engine and request.size <= (engine.variant.context or 0) * MOST_CHARACTERS_PER_TOKEN:
+        count = await engine.upstream.count_tokens(request)
         if count is not None:
             return count
-    messages = normalize_history(request.messages, TemplateRules(sees_images=has_images))
+    return await offload(request.size, _estimate, request)
+
+
+def _estimate(request: Request) -> int:
+    messages = normalize_history(request.messages, TemplateRules(sees_images=Ability.IMAGES in request.needs))
     return estimate_tokens(msgspec.json.encode([messages, request.tools]))

@@ -1,33 +1,40 @@
 """The attempt that reads a worker's reply as chunks and passes them to the sink. This is the path of every token."""
 
+import time
+
 from msgspec.structs import replace
 
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.chunks import UNREADABLE
-from hostler_backends.protocol.request import GENERATING, Json, Request
+from hostler_backends.protocol.request import Json, Request
 
-from ..caches import Conversations, PromptFingerprint
+from ..caches import Conversations, PromptFingerprint, SlotUse
 from ..catalog import Selection
 from ..errors import HostlerError
 from ..fleet import Ticket, Worker
+from ..offload import offload
 from ..upstream.exchange import Exchange, not_a_reply
+from ..upstream.upstream import Sender
 from ..variants import Variant
 from .attempt import Sink
-from .calls import Caller
+from .held_calls import HeldCalls
+from .lengths import long_enough
 from .meter import Meter
 from .retry import Failure, RetryState
-from .transcript import Transcript
+from .splice import Splice
+from .transcript import Transcript, obstacle_of
 
 
 class Generation:
-    """The `Attempt` for a request in OpenAI's terms. An embeddings or rerank reply passes through it as one chunk."""
+    """The `Attempt` for a chat or a text completion."""
 
     _transcript: Transcript  # There is one from the first try on.
 
-    def __init__(self, request: Request, caller: Caller, sink: Sink, meter: Meter, seen: Conversations) -> None:
-        self.usage: Json | None = None  # That of the whole reply, once a worker has reported it.
+    def __init__(self, request: Request, sender: Sender, sink: Sink, meter: Meter, seen: Conversations) -> None:
+        self.kind = request.kind
+        self.usage: Json | None = None
         self._request = request
-        self._caller = caller
+        self._sender = sender
         self._sink = sink
         self._meter = meter
         self._seen = seen
@@ -43,15 +50,15 @@ class Generation:
         # A worker may die between its finish reason and its usage.
         return self._has_tried and self._transcript.is_whole
 
-    def candidates(self, selection: Selection) -> list[Variant]:
+    async def candidates(self, selection: Selection) -> list[Variant]:
         variants = selection.able_to(self._request.needs)
         if self.committed:
             return self._transcript.resume_candidates(variants, selection.has_selector)
-        return variants
+        return await long_enough(variants, self._request)
 
-    def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
+    async def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
         if self._fingerprint is None and self._is_worth_a_fingerprint(variants):
-            self._fingerprint = PromptFingerprint.of(self._request)
+            self._fingerprint = await offload(self._request.size, PromptFingerprint.of, self._request)
         return Ticket(
             arrived=self._meter.arrived,
             variants=variants,
@@ -63,7 +70,7 @@ class Generation:
 
     def _is_worth_a_fingerprint(self, variants: list[Variant]) -> bool:
         """Says whether the request has one conversation, and there are several workers or slots that it could go to."""
-        if self._request.kind not in GENERATING or Ability.CHOICES in self._request.needs:
+        if Ability.CHOICES in self._request.needs:
             return False
         first = variants[0]
         return len(variants) > 1 or first.settings.replicas > 1 or first.info is not None
@@ -81,34 +88,59 @@ class Generation:
             self._transcript = Transcript(request, worker.variant)
             self._has_tried = True
 
-        caller = self._caller
-        async with worker.cache.use(self._fingerprint, request, caller.saves_cache) as slot:
-            exchange = Exchange(
-                worker.upstream, request, caller.request_id, caller.via, slot.number, caller.saves_cache
-            )
-            try:
-                with exchange:
-                    while chunks := await exchange.read():
-                        slot.answered = True
-                        if splice:
-                            chunks = splice.join(chunks)
-                        for chunk in chunks:
-                            self.usage = chunk.usage or self.usage
-                        self._meter.observe(chunks)
-                        if self._sink.streams:
-                            self._transcript.record(chunks)
-                        await self._sink.write(chunks)
-                        slot.reply_room -= len(chunks)
-                        if slot.reply_room <= 0:
-                            await worker.cache.grow(slot)
-            except UNREADABLE:
-                # Some of a chunk's values are decoded only by the splice or the writer.
-                raise not_a_reply(worker.id) from None
-            slot.usage = self.usage
+        asked_at = time.monotonic()
+        claim = await worker.cache.admit(self._fingerprint, request, self._is_fragile(worker.variant))
+        self._meter.add_wait(time.monotonic() - asked_at)
+        try:
+            async with worker.cache.use(self._fingerprint, request, self._sender.saves_cache) as slot:
+                await self._pass_reply_on(worker, request, slot, splice)
+                slot.usage = self.usage
+        except UNREADABLE:
+            # Some of a chunk's values are decoded only by the splice or the writer.
+            raise not_a_reply(worker.id) from None
+        finally:
+            worker.cache.release(claim)
         # Of any other server, Hostler doesn't know what it has kept.
         if self._fingerprint and self.usage and worker.cache.is_engine:
             model = worker.variant.model
-            self._meter.cache = self._seen.report(model, self._request, self._fingerprint, slot, worker.cache.layout)
+            layout = worker.cache.layout
+            self._meter.cache = await self._seen.report(model, self._request, self._fingerprint, slot, layout)
+
+    async def _pass_reply_on(self, worker: Worker, request: Request, slot: SlotUse, splice: Splice | None) -> None:
+        sink = self._sink
+        held_calls = HeldCalls() if self._holds_calls(worker.variant) else None
+        with Exchange(worker.upstream, request, self._sender, slot.number) as exchange:
+            while chunks := await exchange.read():
+                slot.answered = True
+                slot.reply_room -= len(chunks)
+                if splice:
+                    chunks = splice.join(chunks)
+                for chunk in chunks:
+                    self.usage = chunk.usage or self.usage
+                self._meter.observe(chunks)
+                if held_calls:
+                    chunks = held_calls.filter(chunks)
+                    if held_calls.is_holding:
+                        sink.hold()
+                if sink.streams:
+                    self._transcript.record(chunks)
+                await sink.write(chunks)
+                if slot.reply_room <= 0:
+                    await worker.cache.grow(slot)
+
+    def _holds_calls(self, variant: Variant) -> bool:
+        """Says whether tool calls are held back. A reply with several choices could not be resumed anyway."""
+        request = self._request
+        in_pieces = variant.settings.stream_tool_calls and not request.translated
+        return self._sink.streams and not in_pieces and Ability.CHOICES not in request.needs
+
+    def _is_fragile(self, variant: Variant) -> bool:
+        """Says whether the reply may get to a point from which it can neither be resumed nor begun again."""
+        if not self._sink.streams:
+            return False
+        sends_pieces_of_calls = bool(self._request.tools) and not self._holds_calls(variant)
+        can_continue = Ability.CONTINUE in variant.adapter.abilities
+        return sends_pieces_of_calls or not can_continue or obstacle_of(self._request, variant) is not None
 
     def failure(self, error: HostlerError, worker: Worker | None) -> Failure:
         limits = (self._request.max_tokens, self._request.max_completion_tokens)

@@ -46,6 +46,10 @@ class Meter:
         if not resumes:
             self._forget_reply()
 
+    def add_wait(self, seconds: float) -> None:
+        """Notes a wait on the worker itself, for room in its KV pool."""
+        self._waiting += seconds
+
     def observe(self, chunks: list[Chunk]) -> None:
         now = time.monotonic()
         for chunk in chunks:

@@ -5,16 +5,19 @@ import time
 from msgspec.structs import replace
 
 from hostler_backends.protocol.abilities import Ability
-from hostler_backends.protocol.request import Request
+from hostler_backends.protocol.request import GENERATING, Request
 
 from ..caches import Conversations
 from ..catalog import Selection
 from ..errors import HostlerError
 from ..fleet import Fleet
 from ..inventory import Inventory
+from ..upstream.upstream import Sender
 from .attempt import Attempt, Sink
-from .calls import Call, Caller, Count, Load
+from .blame import run_and_assign_blame
+from .calls import Call, Count, Load
 from .count import count_tokens
+from .documents import Documents
 from .generation import Generation
 from .meter import Meter
 from .retry import FIRST_TRY, next_try, variants_to_try
@@ -26,7 +29,7 @@ class Relay:
         self._fleet = fleet
         self._conversations = Conversations()
 
-    async def run(self, call: Call, caller: Caller, sink: Sink, meter: Meter) -> None:
+    async def run(self, call: Call, sender: Sender, sink: Sink, meter: Meter) -> None:
         """Answers one call into the sink, or raises the error for the client."""
         if isinstance(call, Load):
             await self._load(call, meter)
@@ -36,23 +39,28 @@ class Relay:
         else:
             if call.images_optional:
                 call = text_only_fallback(call, await self._select(call.model, meter))
-            generation = Generation(call, caller, sink, meter, self._conversations)
-            await self._try_until_done(call.model, generation, meter)
-            await sink.finish(generation.usage)
+            attempt: Attempt
+            if call.kind in GENERATING:
+                attempt = Generation(call, sender, sink, meter, self._conversations)
+            else:
+                attempt = Documents(call, sender, sink, meter)
+            await self._try_until_done(call.model, attempt, meter)
+            await sink.finish(attempt.usage)
 
     async def _try_until_done(self, name: str, attempt: Attempt, meter: Meter) -> None:
         state = FIRST_TRY
         while True:
             # The name is looked up for each try, because the catalog may have changed.
             selection = await self._select(name, meter)
-            ticket = attempt.ticket(variants_to_try(state, attempt.candidates(selection)), state)
+            variants = variants_to_try(state, await attempt.candidates(selection))
+            ticket = await attempt.ticket(variants, state)
             worker = None
             asked_at = time.monotonic()
             try:
                 async with self._fleet.lease(ticket) as grant:
                     worker = grant.worker
                     meter.begin_try(grant, asked_at, resumes=attempt.committed)
-                    await attempt.run(worker, state)
+                    await run_and_assign_blame(attempt, worker, state)
                 return
             except HostlerError as error:
                 if attempt.is_whole:

@@ -70,19 +70,10 @@ class Transcript:
     @property
     def obstacle(self) -> str | None:
         """Why it would be unsound to resume, if it would. It completes "the reply can't be resumed, because ..."."""
-        request = self._request
         is_all_text = all(isinstance(text, str) for text in (*self._content, *self._reasoning))
-        if self._variant.settings.resume == "never":
-            return "`resume` is never"
         if self._has_other_output or not is_all_text:
             return "it had begun a tool call, or other output that is not plain text"
-        if Ability.CHOICES in request.needs:
-            return "it has several choices"
-        if request.constrained:
-            return "its output is constrained"
-        if Ability.ECHO in request.needs or not isinstance(request.prompt, str | None):
-            return "its prompt is not one plain text"
-        return None
+        return obstacle_of(self._request, self._variant)
 
     def resume_candidates(self, variants: Sequence[Variant], has_selector: bool) -> list[Variant]:
         """Returns those of the variants that may finish the reply. `has_selector` is for a name like `model:mlx`."""
@@ -120,6 +111,19 @@ class Transcript:
         return rest, Splice(self._first_chunk, self._first_counts, written, at_limit)
 
 
+def obstacle_of(request: Request, variant: Variant) -> str | None:
+    """Returns why no reply to this request can be resumed, whatever it has said so far, if none can."""
+    if variant.settings.resume == "never":
+        return "`resume` is never"
+    if Ability.CHOICES in request.needs:
+        return "it has several choices"
+    if request.constrained:
+        return "its output is constrained"
+    if Ability.ECHO in request.needs or not isinstance(request.prompt, str | None):
+        return "its prompt is not one plain text"
+    return None
+
+
 def _remaining(limit: int | None, written: int) -> int | None:
     """Returns what is left of a token limit. No worker takes 0."""
     return None if limit is None else max(limit - written, 1)
@@ -127,11 +131,11 @@ def _remaining(limit: int | None, written: int) -> int | None:
 
 def _with_reply_begun(messages: Sequence[Json], texts: dict[str, str]) -> tuple[list[Json], dict[str, str]]:
     """Ends a chat with the start of its reply. It returns the messages, and the texts of that last one."""
-    begun: list[Json] = []
-    while messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+    start = len(messages)
+    while start and messages[start - 1]["role"] == "assistant" and not messages[start - 1].get("tool_calls"):
         # The client began the reply itself, and the worker went on from there.
-        begun.insert(0, messages[-1])
-        messages = messages[:-1]
+        start -= 1
+    begun = list(messages[start:])
     texts = {name: _begun_text(begun, name) + text for name, text in texts.items()}
     reply = {"role": "assistant", "content": texts["content"]}
     if texts["content"]:
@@ -139,7 +143,7 @@ def _with_reply_begun(messages: Sequence[Json], texts: dict[str, str]) -> tuple[
         texts["reasoning_content"] = texts["reasoning_content"].rstrip("\n")
     if texts["reasoning_content"]:
         reply["reasoning_content"] = texts["reasoning_content"]
-    return [*messages, reply], texts
+    return [*messages[:start], reply], texts
 
 
 def _begun_text(begun: list[Json], name: str) -> str:

@@ -1,17 +1,22 @@
 """What a worker has been asked and has shown so far. The watchdog tells a long silence from a hang by it."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ..speeds import Speed
+from .connection import Connection
 
 BYTES_PER_TOKEN = 3.5  # This is on the low side, because a client that is told too few tokens overflows its context.
 IMAGE_TOKENS = 1000
 
 _IMAGE = re.compile(rb'"data:[^"]*"')
 _LONGEST_TOOL_CALL = 4096  # In tokens.
+_STEP_TOKENS = 512  # An engine reports after so much of a prompt. On a GPU it reads more, in less time.
 _UNMEASURED_SECONDS_PER_TOKEN = 0.3  # MLX on a CPU is nearly this slow.
-_MARGIN = 8  # A token late in a long context costs several times as much as an early one.
+_MARGIN = 4  # A token late in a long context costs several times as much as an early one.
+_MARGIN_OF_PROBE = 2  # A token by itself already costs far more than one in a batch.
 _LEAST_PREFILL_TO_MEASURE = 32  # In tokens. Fewer would mostly measure the request's fixed costs.
 _LEAST_OUTPUT_TO_MEASURE = 8
 
@@ -27,20 +32,54 @@ class OpenRequest:
     """One request that a worker has been sent and has not finished."""
 
     may_write_silently: bool = False  # The worker may send nothing while it writes a tool call.
-    unanswered_body: bytes = b""  # The request's body, until the first output shows that the prompt has been read.
+    reports_steps: bool = False  # The worker reports after each step of the prompt.
+    slot: int | None = None
+    own_seconds: float = 0  # How long it may take, if it is a save or a restore.
+    unread_tokens: int = 0  # Those of its prompt, until the first output shows that they have been read.
+    connection: Connection | None = None
+    number: int = 0  # Its place among all that the worker has been sent.
+    progress: int = 0  # It rises with each event, prefill report and keepalive comment.
     began_alone: bool = False  # No other request was open when it began.
     awaited: bool = True  # It is False while Hostler isn't reading, such as when its own client has stopped.
 
 
 @dataclass(eq=False)
 class Activity:
-    """One worker's open requests, its progress, and the slowest that it has been."""
+    """One worker's open requests, its progress, and its speed."""
 
     speed: Speed = field(default_factory=Speed)  # That of its variant, which all of the variant's workers measure.
-    progress: int = 0  # It rises with each event, prefill report and keepalive comment.
+    probe_seconds: float = 0  # What an engine took for one token, when it had just loaded.
+    progress: int = 0  # It rises with that of any request.
     open_requests: set[OpenRequest] = field(default_factory=set)
-    slowest_prefill: float = 0  # In seconds for each token, or 0 until it has been measured.
-    slowest_decode: float = 0
+    sent: int = 0  # The number of its latest request.
+    answered: int = 0  # The highest number of a request that has had output.
+    shows_slots: bool = False  # It tells how far each slot has got, which is progress even during a silent call.
+
+    def open(self, request: OpenRequest) -> None:
+        self.sent += 1
+        request.number = self.sent
+        request.began_alone = not self.open_requests
+        self.open_requests.add(request)
+
+    @contextmanager
+    def opened(self, request: OpenRequest) -> Iterator[None]:
+        self.open(request)
+        try:
+            yield
+        finally:
+            self.open_requests.remove(request)
+
+    def note_progress(self, request: OpenRequest) -> None:
+        request.progress += 1
+        self.progress += 1
+
+    def note_first_output(self, request: OpenRequest) -> None:
+        request.unread_tokens = 0
+        self.answered = max(self.answered, request.number)
+
+    def is_alone(self, request: OpenRequest) -> bool:
+        """Says whether a request has had the worker to itself so far."""
+        return request.began_alone and request.number == self.sent
 
     def measure(
         self, request: OpenRequest, prefilled: int, prefill_seconds: float, generated: int, decode_seconds: float
@@ -49,21 +88,27 @@ class Activity:
         prefill = prefill_seconds / prefilled if prefilled >= _LEAST_PREFILL_TO_MEASURE else 0
         # The first token came with the prefill.
         decode = decode_seconds / (generated - 1) if generated >= _LEAST_OUTPUT_TO_MEASURE else 0
-        self.slowest_prefill = max(self.slowest_prefill, prefill)
-        self.slowest_decode = max(self.slowest_decode, decode)
-        if request.began_alone and len(self.open_requests) == 1:
+        if self.is_alone(request):
             self.speed.note(prefill, decode)
 
-    @property
-    def expected_silence(self) -> float:
-        """The longest that the open requests may take to show anything, in seconds."""
-        unread_tokens = sum(estimate_tokens(request.unanswered_body) for request in self.open_requests)
-        seconds = unread_tokens * _allowance(self.slowest_prefill)
-        if any(request.may_write_silently for request in self.open_requests):
-            seconds += _LONGEST_TOOL_CALL * _allowance(self.slowest_decode)
+    def expected_silence(self, request: OpenRequest) -> float:
+        """Returns the longest that a request may take to show anything while the worker works on it, in seconds."""
+        tokens = min(request.unread_tokens, _STEP_TOKENS) if request.reports_steps else request.unread_tokens
+        seconds = request.own_seconds + tokens * self._allowance(self.speed.prefill, request)
+        if request.may_write_silently and not self.shows_slots:
+            seconds += _LONGEST_TOOL_CALL * self._allowance(self.speed.decode, request)
         return seconds
 
+    @property
+    def expected_silence_of_all(self) -> float:
+        """The longest that the worker may take to show anything at all. One step of any prompt would do."""
+        steps = [self.expected_silence(each) for each in self.open_requests if each.reports_steps]
+        others = [self.expected_silence(each) for each in self.open_requests if not each.reports_steps]
+        return max(steps, default=0) + sum(others)
 
-def _allowance(slowest: float) -> float:
-    """Returns the seconds that one token may take, given the slowest that has been measured."""
-    return slowest * _MARGIN if slowest else _UNMEASURED_SECONDS_PER_TOKEN
+    def _allowance(self, measured: float, request: OpenRequest) -> float:
+        """Returns the seconds that one token may take, given what has been measured."""
+        if request.reports_steps:
+            return measured * _MARGIN or self.probe_seconds * _MARGIN_OF_PROBE or _UNMEASURED_SECONDS_PER_TOKEN
+        # Far less is known of a worker that is silent throughout, or that has images to encode.
+        return measured * 2 * _MARGIN or _UNMEASURED_SECONDS_PER_TOKEN

@@ -15,7 +15,10 @@ from weakref import WeakSet
 
 import msgspec
 
+from hostler_backends.protocol.attachments import Parts
+
 from .. import descriptors
+from .activity import OpenRequest
 from .connection import Broken, Connection, Declined, Exhausted, Stalled
 
 # This process's name in the Via header. A request that arrives with it has been sent round in a loop.
@@ -48,28 +51,32 @@ class Client:
 
     async def get(self, path: str) -> Connection:
         """Sends a GET. The path starts at the server's root, and not at the base URL."""
-        return await self._request(f"GET {path} HTTP/1.1\r\n{self._headers}via: 1.1 {SELF}\r\n\r\n", b"")
+        return await self._request(f"GET {path} HTTP/1.1\r\n{self._headers}via: 1.1 {SELF}\r\n\r\n", [])
 
-    async def post(self, route: str, body: bytes, request_id: str, via: str = "", may_save: bool = True) -> Connection:
-        """Sends a POST to a route under the base URL. `via` is the start of the Via header, for earlier proxies."""
-        # The server may be another Hostler, which would save the conversation on its own disk.
-        no_save = "" if may_save else "x-hostler-cache: no-save\r\n"
-        return await self._post(self._url.path + route, body, request_id, via, no_save)
+    async def post(
+        self, route: str, body: Parts, headers: str, via: str = "", watched: OpenRequest | None = None
+    ) -> Connection:
+        """Sends a POST to a route under the base URL.
 
-    async def ask(self, path: str, body: object = None) -> dict[str, Any]:
-        """Calls one of an engine's own routes, and returns the JSON object that it answers with.
+        `via` is the start of the Via header, for earlier proxies. `watched` is told its connection before any reply.
+        """
+        return await self._post(self._url.path + route, body, headers, via, watched)
+
+    async def ask(self, path: str, body: object = None) -> Any:
+        """Calls one of an engine's own routes, and returns the JSON that it answers with.
 
         It sends a GET, or a POST if there is a body. Any other answer raises Declined.
         """
         if body is None:
             connection = await self.get(path)
         else:
-            connection = await self._post(path, msgspec.json.encode(body), request_id="hostler", via="")
+            headers = "x-request-id: hostler\r\ncontent-type: application/json\r\n"
+            connection = await self._post(path, [msgspec.json.encode(body)], headers)
         with closing(connection):
             answer = await connection.read_all(_MAX_ANSWER_BYTES)
         with suppress(ValueError, RecursionError):
             if connection.status == 200:
-                return msgspec.json.decode(answer, type=dict[str, Any])
+                return msgspec.json.decode(answer)
         raise Declined(f"answered {connection.status} to {path}", connection.status)
 
     def release(self, connection: Connection) -> None:
@@ -102,26 +109,28 @@ class Client:
             connection, _ = self._idle.pop()
             connection.close()
 
-    async def _post(self, path: str, body: bytes, request_id: str, via: str, more_headers: str = "") -> Connection:
+    async def _post(
+        self, path: str, body: Parts, headers: str, via: str = "", watched: OpenRequest | None = None
+    ) -> Connection:
         head = (
-            f"POST {path} HTTP/1.1\r\n{self._headers}x-request-id: {request_id}\r\nvia: {via}1.1 {SELF}\r\n"
-            f"{more_headers}content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            f"POST {path} HTTP/1.1\r\n{self._headers}via: {via}1.1 {SELF}\r\n"
+            f"{headers}content-length: {sum(map(len, body))}\r\n\r\n"
         )
-        return await self._request(head, body)
+        return await self._request(head, body, watched)
 
-    async def _request(self, head: str, body: bytes) -> Connection:
+    async def _request(self, head: str, body: Parts, watched: OpenRequest | None = None) -> Connection:
         """Sends a request on an idle connection if there is one, and otherwise on a new one."""
         connection = self._take_idle()
         if connection:
             try:
-                return await _exchange_or_close(connection, head, body)
+                return await _exchange_or_close(connection, head, body, watched)
             except Broken as broken:
                 if connection.received or isinstance(broken, Stalled):
                     raise
                 # No byte came back, so the worker had probably closed the idle connection. A new one is tried.
         connection = await self._connect()
         self._connections.add(connection)
-        return await _exchange_or_close(connection, head, body)
+        return await _exchange_or_close(connection, head, body, watched)
 
     def _take_idle(self) -> Connection | None:
         """Returns the most recently used connection that is still good, and closes any stale ones on the way."""
@@ -173,8 +182,10 @@ def _unreachable(error: OSError | UnicodeError) -> Broken:
     return Broken(message)
 
 
-async def _exchange_or_close(connection: Connection, head: str, body: bytes) -> Connection:
+async def _exchange_or_close(connection: Connection, head: str, body: Parts, watched: OpenRequest | None) -> Connection:
     """Sends a request and waits for the reply's headers. A failure or a cancellation closes the connection."""
+    if watched:
+        watched.connection = connection
     try:
         await connection.exchange(head.encode(), body)
     except BaseException:

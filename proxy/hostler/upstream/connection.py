@@ -7,10 +7,12 @@ from typing import cast
 
 import httptools
 
+from hostler_backends.protocol.attachments import Parts
 from hostler_backends.protocol.engine_api import Refused
 
 _HIGH_WATER = 256 * 1024  # With more unread bytes than this, reading pauses, which makes the worker wait.
 _MAX_HEADER_BYTES = 256 * 1024
+_SLICE_BYTES = 2**20  # A larger body is written in slices, because TLS would encrypt all of it in one go.
 
 
 class Broken(Exception):
@@ -48,6 +50,8 @@ class Connection(asyncio.Protocol):
         self._on_complete: Callable[[], None] | None = None
         self._complete = True  # No reply is due: the last one has fully arrived, or no request has been sent.
         self._keep_alive = False
+        self._is_writing_paused = False
+        self._has_sent_all = True
         self.status = 0  # It is 0 until all of the reply's headers are in.
         self.headers: dict[bytes, bytes] = {}
         self.received = 0  # How many bytes of the current reply have arrived, its headers included.
@@ -55,9 +59,9 @@ class Connection(asyncio.Protocol):
     @property
     def reusable(self) -> bool:
         """Whether another request can be sent on it."""
-        return self._complete and self._keep_alive and not self._transport.is_closing()
+        return self._complete and self._keep_alive and self._has_sent_all and not self._transport.is_closing()
 
-    async def exchange(self, head: bytes, body: bytes) -> None:
+    async def exchange(self, head: bytes, body: Parts) -> None:
         """Sends a request, and returns when the reply's status and headers are in."""
         self._parts = []
         self._unread = 0
@@ -67,9 +71,25 @@ class Connection(asyncio.Protocol):
         self.received = 0
         if self._transport.is_closing():
             raise Broken("closed the connection")
-        self._transport.writelines((head, body))
+        if sum(map(len, body)) <= _SLICE_BYTES:
+            self._transport.writelines((head, *body))
+        else:
+            await self._write_slices((head, *body))
         while not self.status:
             await self._wait()
+
+    async def _write_slices(self, parts: Parts) -> None:
+        """Writes as fast as the worker reads, and stops if it answers before it has read all."""
+        self._has_sent_all = False
+        for part in parts:
+            for start in range(0, len(part), _SLICE_BYTES):
+                while self._is_writing_paused and not self.status:
+                    await self._wait()
+                if self.status or self._transport.is_closing():
+                    return
+                self._transport.write(memoryview(part)[start : start + _SLICE_BYTES])
+                await asyncio.sleep(0)
+        self._has_sent_all = True
 
     async def read(self) -> bytes:
         """Returns all of the body that has arrived and is unread, waiting for some if need be. At its end it is b""."""
@@ -135,6 +155,13 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+
+    def pause_writing(self) -> None:
+        self._is_writing_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_writing_paused = False
+        self._wake()
 
     def data_received(self, data: bytes) -> None:
         self.received += len(data)

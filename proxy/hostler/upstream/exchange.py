@@ -1,88 +1,34 @@
 """One request to one worker, and its reply as chunks."""
 
-import asyncio
-import logging
 import time
-from contextlib import suppress
-from copy import copy
-from dataclasses import dataclass, field, replace
 
 import msgspec
+from msgspec import Raw
 
-from hostler_backends.engines.adapter import Adapter, Program, UnsupportedRequest
+from hostler_backends.engines.adapter import UnsupportedRequest
 from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.attachments import attach
 from hostler_backends.protocol.chunks import UNREADABLE, Chunk, Members, as_one_chunk, read_members
-from hostler_backends.protocol.engine_api import EngineApi
 from hostler_backends.protocol.request import GENERATING, Json, Kind, Request
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
 from ..errors import Culprit, HostlerError, Retry, out_of_descriptors, worker_failed
-from .activity import Activity, OpenRequest
-from .client import Client
-from .connection import Broken, Connection, Declined, Exhausted
-from .refusals import refusal
+from ..offload import offload
+from .activity import BYTES_PER_TOKEN, OpenRequest, estimate_tokens
+from .connection import Broken, Connection, Exhausted
+from .refusals import describe_body, redirection, refusal
 from .sse import EventParser
+from .upstream import Sender, Upstream
 
-log = logging.getLogger("hostler")
-
-_COUNT_SECONDS = 5
 _MAX_ERROR_BYTES = 16 * 2**20  # Some servers quote the whole request.
-_MAX_REPLY_BYTES = 512 * 2**20
+_MAX_REPLY_BYTES = 256 * 2**20
+_START_BYTES = 2000  # So much of a reply is kept, to say what it was if it has no event.
+# A server may split a token over several chunks. One that sends more than this is ignoring the token limit.
+_CHUNKS_PER_TOKEN = 4
+_SPARE_CHUNKS = 256
 _LF, _CR = b"\n\r"
 _BREAKS_TO_SPACES = bytes.maketrans(b"\n\r", b"  ")
 _NO_ERROR = (b"null", b'""', b"{}", b"false")  # Some servers send an `error` with one of these values in every event.
-
-
-@dataclass(eq=False)
-class Upstream:
-    """How to reach a worker, and how to speak to it."""
-
-    name: str
-    client: Client
-    adapter: Adapter
-    activity: Activity = field(default_factory=Activity)
-    template_is_probed: bool = False
-    _probing: asyncio.Task[Broken | None] | None = None
-
-    @property
-    def template_may_change(self) -> bool:
-        """Whether it is an attached server whose template is probed. It can be restarted with another at any time."""
-        return self.adapter.renders_prompts and not isinstance(self.adapter, Program)
-
-    async def count_tokens(self, request: Request) -> int | None:
-        """Has an engine count a prompt's tokens. It gives None if it doesn't, and for images, which none counts."""
-        if Ability.IMAGES not in request.needs:
-            with suppress(Broken, TimeoutError, UnsupportedRequest):
-                async with asyncio.timeout(_COUNT_SECONDS):
-                    return await EngineApi(self.client.ask).count_tokens(self.adapter.to_engine_request(request))
-        return None
-
-    async def probe_template(self) -> None:
-        """Fits the adapter to the worker's chat template. It raises Broken.
-
-        Callers that overlap share one run of the probes, which goes on if one of them is cancelled.
-        """
-        if self._probing is None or self._probing.done():
-            self._probing = asyncio.create_task(self._run_probes())
-        failure = await asyncio.shield(self._probing)
-        if failure:
-            raise copy(failure)
-
-    async def _run_probes(self) -> Broken | None:
-        """Returns its failure instead of raising it, because nobody may be waiting for it any more."""
-        try:
-            refused = await EngineApi(self.client.ask).refused_shapes(self.adapter.model)
-        except Declined:
-            # The worker is too busy to say. The chat gets its own answer, and the next one asks again.
-            return None
-        except Broken as broken:
-            return broken
-        self.template_is_probed = True
-        if refused != self.adapter.refused_shapes:
-            self.adapter = replace(self.adapter, refused_shapes=refused)
-            shapes = "; ".join(sorted(refused)) or "nothing"
-            log.info("%s: for its chat template, Hostler rewrites %s", self.name, shapes)
-        return None
 
 
 class Exchange:
@@ -92,41 +38,36 @@ class Exchange:
     Leaving the block early hangs up, which tells the worker to stop.
     """
 
-    def __init__(
-        self,
-        upstream: Upstream,
-        request: Request,
-        request_id: str,
-        via: str = "",
-        slot: int | None = None,
-        may_save: bool = True,
-    ) -> None:
+    def __init__(self, upstream: Upstream, request: Request, sender: Sender, slot: int | None = None) -> None:
         self._upstream = upstream
         self._request = request
-        self._request_id = request_id
-        self._via = via
-        self._slot = slot
-        self._may_save = may_save
-        self._reader = upstream.adapter.reply_reader(request)
-        self._open = OpenRequest(upstream.adapter.may_write_silently(request))
+        self._sender = sender
+        adapter = upstream.adapter
+        self._reader = adapter.reply_reader(request)
+        # An image is encoded in one step of its own, which may be very long.
+        reports_steps = adapter.reports_steps and request.kind in GENERATING and Ability.IMAGES not in request.needs
+        self._open = OpenRequest(adapter.may_write_silently(request), reports_steps, slot)
         self._connection: Connection | None = None
         self._events: EventParser | None = None  # It stays None for a reply that is one JSON document.
+        self._start = b""
         self._sent_at = 0.0
         self._first_output_at = 0.0
+        limit = request.token_limit
+        self._chunks_left = limit * request.choice_count * _CHUNKS_PER_TOKEN + _SPARE_CHUNKS if limit else float("inf")
         self._finished: dict[int | None, bool] = {}  # For each choice so far, whether it has a finish reason.
         self._has_ended = False  # The worker has sent all of a whole reply.
+        self._is_cut_off = False
         self._error: HostlerError | None = None
 
     def __enter__(self) -> "Exchange":
-        open_requests = self._upstream.activity.open_requests
-        self._open.began_alone = not open_requests
-        open_requests.add(self._open)
+        self._upstream.activity.open(self._open)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._upstream.activity.open_requests.remove(self._open)
         # The error's traceback refers back to this object, and the cycle would keep the request in memory.
         self._error = None
+        self._open.connection = None
         if self._connection is None:
             return
         if self._has_ended:
@@ -136,18 +77,13 @@ class Exchange:
 
     async def read(self) -> list[Chunk]:
         """Returns the chunks that have arrived. Those that came just ahead of a failure are returned before it."""
-        if self._reader.has_all:
+        if self._reader.has_all or self._is_cut_off:
             return []
         name = self._upstream.name
         chunks: list[Chunk] = []
         self._open.awaited = True
         try:
-            connection = self._connection or await self._send()
-            while not (chunks or self._has_ended or self._error):
-                if self._events:
-                    self._take_events(self._events, await connection.read(), chunks)
-                else:
-                    self._take_document(await connection.read_all(_MAX_REPLY_BYTES), chunks)
+            await self._read_into(chunks)
         except Exhausted:
             self._error = out_of_descriptors()
         except Broken as broken:
@@ -155,7 +91,7 @@ class Exchange:
         except UnsupportedRequest as reason:
             self._error = HostlerError(400, "unsupported", f"{name} {reason}", retry=Retry.OTHER_VARIANT)
         except UNREADABLE:
-            self._error = not_a_reply(name)
+            self._error = self._not_a_reply()
         except HostlerError as error:
             self._error = error
         if self._error and not chunks:
@@ -165,6 +101,8 @@ class Exchange:
             raise self._error
         self._open.awaited = False
         return chunks
+
+    # Sending
 
     async def _send(self) -> Connection:
         """Sends the request, a chat as its template takes it, and returns once the worker has accepted it."""
@@ -189,20 +127,51 @@ class Exchange:
         return await self._post()
 
     async def _post(self) -> Connection:
-        upstream = self._upstream
-        body = msgspec.json.encode(upstream.adapter.to_engine_request(self._request, self._slot))
-        self._open.unanswered_body = body
+        request = self._request
+        sender = self._sender
+        # Until the body has gone, the worker owes nothing.
+        self._open.awaited = False
+        body = await offload(request.size, self._encode)
+        self._open.awaited = True
         self._sent_at = time.monotonic()
-        connection = await upstream.client.post(self._request.kind, body, self._request_id, self._via, self._may_save)
+        headers = f"x-request-id: {sender.request_id}\r\ncontent-type: application/json\r\n"
+        if not sender.saves_cache:
+            # The server may be another Hostler, which would save the conversation on its own disk.
+            headers += "x-hostler-cache: no-save\r\n"
+        parts = attach(body, request.attachments)
+        connection = await self._upstream.client.post(request.kind, parts, headers, sender.via, self._open)
         self._connection = connection
+        if 300 <= connection.status < 400:
+            raise worker_failed(self._upstream.client.redact(f"{self._upstream.name} {redirection(connection)}."))
         if connection.status != 200:
             raise self._refusal(connection.status, await connection.read_all(_MAX_ERROR_BYTES))
         is_document = connection.headers.get(b"content-type", b"").lower().startswith(b"application/json")
-        if self._request.kind in GENERATING and not is_document:
+        if request.kind in GENERATING and not is_document:
             self._events = EventParser()
         return connection
 
+    def _encode(self) -> bytes:
+        body = msgspec.json.encode(self._upstream.adapter.to_engine_request(self._request, self._open.slot))
+        has_images = Ability.IMAGES in self._request.needs
+        self._open.unread_tokens = estimate_tokens(body) if has_images else round(len(body) / BYTES_PER_TOKEN)
+        return body
+
+    # Reading
+
+    async def _read_into(self, chunks: list[Chunk]) -> None:
+        connection = self._connection or await self._send()
+        while not (chunks or self._has_ended or self._error):
+            if connection.received > _MAX_REPLY_BYTES:
+                raise _endless(self._upstream.name)
+            if self._events:
+                self._take_events(self._events, await connection.read(), chunks)
+            else:
+                self._take_document(await connection.read_all(_MAX_REPLY_BYTES), chunks)
+        if self._chunks_left < 0 and chunks and not self._has_ended:
+            self._cut_off(chunks)
+
     def _take_document(self, body: bytes, chunks: list[Chunk]) -> None:
+        self._start = body[:_START_BYTES]
         members = self._members(body)
         if self._request.kind in GENERATING:
             members = as_one_chunk(members)
@@ -210,9 +179,13 @@ class Exchange:
         self._end()
 
     def _take_events(self, parser: EventParser, data: bytes, chunks: list[Chunk]) -> None:
+        if not self._open.progress and len(self._start) < _START_BYTES:
+            self._start += data[:_START_BYTES]
         if not data:
-            # Not every server sends [DONE]. Without it, no choice may be missing.
-            self._end(self._request.choice_count)
+            if self._start.strip() and not self._open.progress:
+                raise self._not_a_reply()
+            # Not every server sends [DONE]. Without it, a missing choice may be one that it never got to.
+            self._end(is_on_purpose=False)
             return
         for name, payload in parser.feed(data):
             if not name and payload[:1] == b"{":
@@ -226,7 +199,7 @@ class Exchange:
                 self._take(self._members(payload), chunks)
         # Our own workers send this comment for a step without text. Other comments come from a mere timer.
         if not chunks and b": keepalive" in data:
-            self._upstream.activity.progress += 1
+            self._upstream.activity.note_progress(self._open)
 
     def _members(self, data: bytes) -> Members:
         """Splits an event or a document into its members, which must be safe to pass on undecoded."""
@@ -241,7 +214,7 @@ class Exchange:
         return members
 
     def _take(self, members: Members, chunks: list[Chunk]) -> None:
-        self._upstream.activity.progress += 1
+        self._upstream.activity.note_progress(self._open)
         chunk = self._reader.read(members)
         if chunk is None:
             return
@@ -249,16 +222,18 @@ class Exchange:
         chunks.append(chunk)
 
     def _note(self, chunk: Chunk) -> None:
-        """Takes note of the first output, the usage, and which choices have begun and finished."""
-        if chunk.has_output and not self._first_output_at:
-            self._first_output_at = time.monotonic()
-            self._open.unanswered_body = b""
+        """Takes note of the output, the usage, and which choices have begun and finished."""
+        if chunk.has_output:
+            self._chunks_left -= 1
+            if not self._first_output_at:
+                self._first_output_at = time.monotonic()
+                self._upstream.activity.note_first_output(self._open)
         if chunk.usage:
             self._measure(chunk.usage)
         for choice in chunk.choices:
             if choice.finish_reason in ("abort", "error"):
                 raise Broken("gave the reply up")
-            if choice.finish_reason or choice.index not in self._finished:
+            if choice.finish_reason or (choice.index not in self._finished and choice.has_output):
                 self._finished[choice.index] = bool(choice.finish_reason)
 
     def _measure(self, usage: Json) -> None:
@@ -277,21 +252,50 @@ class Exchange:
             decode_seconds=time.monotonic() - self._first_output_at,
         )
 
-    def _end(self, least_choices: int = 1) -> None:
+    # Ending
+
+    def _cut_off(self, chunks: list[Chunk]) -> None:
+        """Ends a reply that has outrun its token limit, as the worker should have."""
+        no_output: Json = {"delta": {}} if self._request.kind is Kind.CHAT else {"text": ""}
+        unfinished = [index for index, is_finished in self._finished.items() if not is_finished]
+        choices = [{"index": index, **no_output, "finish_reason": "length"} for index in unfinished]
+        self._take({**chunks[-1].members, "choices": Raw(msgspec.json.encode(choices))}, chunks)
+        self._is_cut_off = True
+
+    def _end(self, is_on_purpose: bool = True) -> None:
         """Takes note that the worker has sent everything, and raises if that is not a whole reply."""
-        # Only a finish reason shows that a reply is whole: some servers send [DONE] after cutting one short.
-        is_whole = len(self._finished) >= least_choices and all(self._finished.values())
-        if self._request.kind in GENERATING and not is_whole:
-            raise Broken("ended its stream before the reply was finished")
+        if self._request.kind in GENERATING:
+            wanted = self._request.choice_count
+            lacks_choices = len(self._finished) < wanted
+            # Only a finish reason shows that a reply is whole: some servers send [DONE] after cutting one short.
+            if not (self._finished and all(self._finished.values())) or (lacks_choices and not is_on_purpose):
+                raise Broken("ended its stream before the reply was finished")
+            if lacks_choices:
+                raise UnsupportedRequest(f"gave {len(self._finished)} of {wanted} choices. Ask for one at a time.")
         self._has_ended = True
 
     def _refusal(self, status: int | None, body: bytes) -> HostlerError:
-        text = self._upstream.client.redact(body.decode(errors="replace"))
-        return refusal(self._upstream.name, self._upstream.adapter, self._request.kind, status, text)
+        upstream = self._upstream
+        is_alone = upstream.activity.is_alone(self._open)
+        error = refusal(upstream.name, upstream.adapter, self._request.kind, status, body, is_alone)
+        error.message = upstream.client.redact(error.message)
+        return error
+
+    def _not_a_reply(self) -> HostlerError:
+        if self._open.progress or not self._start:
+            return not_a_reply(self._upstream.name)
+        came = self._upstream.client.redact(describe_body(self._start))
+        return worker_failed(f"{self._upstream.name} sent something that is not an OpenAI reply: {came}")
 
 
 def not_a_reply(worker_name: str) -> HostlerError:
     return worker_failed(f"{worker_name} sent something that is not an OpenAI reply.")
+
+
+def _endless(worker_name: str) -> HostlerError:
+    """Returns an error that causes no further try, which would only go on in the same way."""
+    message = f"{worker_name} sent over {_MAX_REPLY_BYTES >> 20} MiB without ending its reply. Set `max_tokens`."
+    return HostlerError(502, "worker_failed", message, Culprit.WORKER)
 
 
 def _is_ping(name: bytes, payload: bytes) -> bool:

@@ -13,6 +13,7 @@ from hostler_backends.protocol.chunks import UNREADABLE
 
 from .client import Client
 from .connection import Broken, Exhausted
+from .refusals import redirection
 
 LIST_SECONDS = 10
 _MAX_BYTES = 16 * 2**20
@@ -80,4 +81,6 @@ async def _get_models(base_url: str, api_key: str | None) -> tuple[int, bytes]:
     client = Client(base_url, api_key=api_key)
     connection = await client.get(f"{urlsplit(base_url).path}/models")
     with closing(connection):
+        if 300 <= connection.status < 400:
+            raise Broken(client.redact(redirection(connection)))
         return connection.status, await connection.read_all(_MAX_BYTES)

@@ -9,19 +9,28 @@ from hostler_backends.protocol.chunks import UNREADABLE
 from hostler_backends.protocol.request import Json, Kind
 
 from ..errors import Culprit, HostlerError, Retry, bad_request, worker_failed
+from .connection import Connection
 
 _MAX_QUOTE = 2000
+_HTML = re.compile(r"\s*<(?:!doctype|html|head|body)", re.IGNORECASE)
+_TITLE = re.compile(r"<title>([^<]{1,200})", re.IGNORECASE)
+_TAG = re.compile("<[^<>]*>")
 _TOKEN_COUNT = re.compile(r"(\d{1,9}) (?:input )?tokens")
 
 
-def refusal(who: str, adapter: Adapter, kind: Kind, status: int | None, body: str) -> HostlerError:
-    """Turns a worker's error into Hostler's. `status` is None for an error inside a stream."""
-    error = _error_object(body)
-    said = str(error.get("message") or body or "no reason given")[:_MAX_QUOTE]
+def refusal(who: str, adapter: Adapter, kind: Kind, status: int | None, body: bytes, is_alone: bool) -> HostlerError:
+    """Turns a worker's error into Hostler's.
+
+    `status` is None for an error inside a stream. `is_alone` says that Hostler had no other request on the worker.
+    """
+    error = _error_object(body.decode(errors="replace"))
+    said = str(error.get("message") or describe_body(body))[:_MAX_QUOTE]
     if status is None:
         code = error.get("code")
         status = code if type(code) is int and 400 <= code < 600 else 500
     cause = adapter.cause(error)
+    if cause is Cause.CONTEXT_FULL and is_alone:
+        cause = Cause.TOO_LONG
     if cause:
         return _by_cause(who, cause, status, error, said)
     if status == 404 and kind is Kind.CHAT and not isinstance(adapter, Program):
@@ -30,12 +39,29 @@ def refusal(who: str, adapter: Adapter, kind: Kind, status: int | None, body: st
     return _by_status(who, status, error, said)
 
 
+def describe_body(body: bytes) -> str:
+    """Says what a body is that is not what was asked for: a web page by its title, or else by its start."""
+    text = body[: 2 * _MAX_QUOTE].decode(errors="replace").strip()
+    if not _HTML.match(text):
+        return text[:_MAX_QUOTE] or "no reason given"
+    title = _TITLE.search(text)
+    words = " ".join(_TAG.sub(" ", title[1] if title else text).split())
+    page = f"a web page that says {words[:200]!r}"
+    return f"{page}. Check its `url`, and any proxy or login before it."
+
+
+def redirection(connection: Connection) -> str:
+    """Says where a redirect leads, in words that complete "the server ...". Its query may hold a token."""
+    target = connection.headers.get(b"location", b"").decode(errors="replace").partition("?")[0][:200]
+    return f"answers with a redirect ({connection.status}) to {target!r}, which is not followed. Check its `url`"
+
+
 def _by_cause(who: str, cause: Cause, status: int, error: Json, said: str) -> HostlerError:
     match cause:
         case Cause.TOO_LONG:
             message = f"The prompt is too long for {who}. Shorten it, or raise the variant's `context`. It said: {said}"
             return HostlerError(400, "context_length_exceeded", message, retry=Retry.LARGER, sizes=_sizes(error, said))
-        case Cause.POOL_FULL:
+        case Cause.POOL_FULL | Cause.CONTEXT_FULL:
             fix = "Try again, raise `context` or lower `parallel`."
             message = f"The requests on {who} filled its shared context. {fix}"
             return HostlerError(503, "context_pool_full", message, Culprit.NOBODY, Retry.ALONE, retry_after=1)

@@ -18,10 +18,10 @@ from ..fleet import Fleet
 from ..inventory import Inventory
 from ..logs import journal
 from ..metrics import CONTENT_TYPE, Metrics
+from ..offload import offload
 from ..records import RecentRequests
 from ..status import model_status, worker_status
 from . import page
-from .endpoint import read_body
 from .reload import Reloader
 
 _LONGEST_NAME = 1024
@@ -121,7 +121,8 @@ class _Named(msgspec.Struct):
 
 
 async def _model_named_in(request: Request) -> str:
-    named = read_as(await read_body(request.receive), _Named)
+    body = await request.scope["body"].read()
+    named = await offload(len(body), read_as, body, _Named)
     if not (named.model or named.name):
         raise bad_request('The body must be like {"model": "NAME"}.', "model")
     return named.model or named.name

@@ -6,6 +6,7 @@ Routes that go to a worker bypass Starlette, whose cost would be paid on every t
 import asyncio
 import re
 import secrets
+from collections.abc import Mapping
 from itertools import count
 
 from starlette.routing import Match
@@ -13,9 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from ..dialects import ROUTES, Dialect, dialect_of
 from ..errors import HostlerError, shutting_down
-from ..relay import Caller
+from ..relay import Sender
 from .admin import Admin
-from .endpoint import Endpoint, check_size, unexpected_error
+from .bodies import Bodies, Body
+from .endpoint import Endpoint, unexpected_error
 from .guards import Guards, preflight_headers, read_via, with_cors
 from .responder import Responder, send_whole
 
@@ -30,6 +32,7 @@ class App:
         self.guards = guards
         self._endpoint = endpoint
         self._admin = admin
+        self._bodies = Bodies()
         # A request id is a random prefix, which differs between runs, and a counter.
         prefix = f"req_{secrets.token_hex(4)}"
         self._request_ids = (f"{prefix}{number:08x}" for number in count())
@@ -52,19 +55,13 @@ class App:
                     return
             via = read_via(headers[b"via"]) if b"via" in headers else ""
             self.guards.check_key(path, headers)
-            check_size(int(headers.get(b"content-length", 0)))
-            if route is None:
-                await self._serve_admin(dialect, scope, receive, send)
-                return
-            if headers.get(b"upgrade", b"").lower() == b"websocket":
-                # This status makes Codex fall back to HTTP.
-                raise HostlerError(426, "no_websocket", "Hostler has no WebSocket API. Send a POST.")
-            if method != "POST":
-                raise _wrong_method(path, "POST")
-            if headers.get(b"content-encoding", b"identity").lower() != b"identity":
-                raise HostlerError(415, "unsupported_encoding", "Hostler takes no compressed bodies. Send plain JSON.")
-            caller = Caller(request_id, via, saves_cache=headers.get(b"x-hostler-cache") != b"no-save")
-            await self._endpoint.serve(route, caller, Responder(send, dialect, request_id), receive)
+            with Body(self._bodies, receive, int(headers.get(b"content-length", 0))) as body:
+                if route is None:
+                    await self._serve_admin(dialect, {**scope, "body": body}, receive, send)
+                    return
+                _check_transport(path, method, headers)
+                sender = Sender(request_id, via, saves_cache=headers.get(b"x-hostler-cache") != b"no-save")
+                await self._endpoint.serve(route, sender, Responder(send, dialect, request_id), body)
         except HostlerError as error:
             await Responder(send, dialect, request_id).fail(error)
         except asyncio.CancelledError:
@@ -85,6 +82,17 @@ class App:
                 # The path matches and the method doesn't. Of GET and HEAD, `min` names GET.
                 raise _wrong_method(path, min(route.methods or ()))
         raise _not_found(path, dialect)
+
+
+def _check_transport(path: str, method: str, headers: Mapping[bytes, bytes]) -> None:
+    """Refuses a request for a model that doesn't come as a plain POST."""
+    if headers.get(b"upgrade", b"").lower() == b"websocket":
+        # This status makes Codex fall back to HTTP.
+        raise HostlerError(426, "no_websocket", "Hostler has no WebSocket API. Send a POST.")
+    if method != "POST":
+        raise _wrong_method(path, "POST")
+    if headers.get(b"content-encoding", b"identity").lower() != b"identity":
+        raise HostlerError(415, "unsupported_encoding", "Hostler takes no compressed bodies. Send plain JSON.")
 
 
 def _not_found(path: str, dialect: Dialect) -> HostlerError:

@@ -6,19 +6,24 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+import msgspec
 from starlette.types import Receive
+
+from hostler_backends.protocol.attachments import detach
+from hostler_backends.protocol.request import Request
 
 from .. import descriptors
 from ..config import Settings
-from ..dialects import Route
-from ..errors import HostlerError, bad_request, internal_error, out_of_descriptors, shutting_down
+from ..dialects import NewWriter, Route
+from ..errors import HostlerError, internal_error, out_of_descriptors, shutting_down
+from ..offload import offload
 from ..records import Listener
-from ..relay import Caller, Meter, Relay
+from ..relay import Call, Count, Meter, Relay, Sender
+from .bodies import Body
 from .responder import Responder
 
 log = logging.getLogger("hostler")
 
-MAX_BODY_BYTES = 64 * 2**20
 _HEARTBEAT_SECONDS = 10
 _UNWATCHED_SECONDS = 0.02
 
@@ -29,15 +34,15 @@ class Endpoint:
         self._relay = relay
         self._listeners = listeners
 
-    async def serve(self, route: Route, caller: Caller, responder: Responder, receive: Receive) -> None:
-        meter = Meter(route.api, caller.request_id)
-        watcher = _ClientWatcher(receive, responder, self.settings.heartbeat_after)
+    async def serve(self, route: Route, sender: Sender, responder: Responder, body: Body) -> None:
+        meter = Meter(route.api, sender.request_id)
+        watcher = _ClientWatcher(body.receive, responder, self.settings.heartbeat_after)
         failure = None
         try:
-            call, new_writer = route.read(await read_body(receive))
+            call, new_writer = await _receive_call(route, body)
             responder.use_writer(new_writer)
             with watcher:
-                await self._relay.run(call, caller, responder, meter)
+                await self._relay.run(call, sender, responder, meter)
         except HostlerError as error:
             # The copy has no traceback, which would refer back to this frame and keep the request in memory.
             failure = replace(error)
@@ -45,7 +50,7 @@ class Endpoint:
             if not watcher.client_left:
                 failure = shutting_down()
         except Exception:
-            failure = unexpected_error(caller.request_id)
+            failure = unexpected_error(sender.request_id)
         record = meter.record(failure, watcher.client_left)
         for listener in self._listeners:
             listener(record)
@@ -61,23 +66,19 @@ def unexpected_error(request_id: str) -> HostlerError:
     return internal_error()
 
 
-async def read_body(receive: Receive) -> bytes:
-    parts = []
-    size = 0
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise bad_request("The client left before it had sent its request.")
-        parts.append(message["body"])
-        size += len(message["body"])
-        check_size(size)
-        if not message["more_body"]:
-            return b"".join(parts)
+async def _receive_call(route: Route, body: Body) -> tuple[Call, NewWriter]:
+    content = await body.read()
+    return await offload(len(content), _read, route, content)
 
 
-def check_size(body_bytes: int) -> None:
-    if body_bytes > MAX_BODY_BYTES:
-        raise HostlerError(413, "request_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+def _read(route: Route, body: bytes) -> tuple[Call, NewWriter]:
+    text, attachments = detach(body)
+    call, new_writer = route.read(text)
+    if isinstance(call, Count):
+        call = Count(msgspec.structs.replace(call.request, size=len(text), attachments=attachments))
+    elif isinstance(call, Request):
+        call = msgspec.structs.replace(call, size=len(text), attachments=attachments)
+    return call, new_writer
 
 
 class _ClientWatcher:
@@ -119,7 +120,9 @@ class _ClientWatcher:
         gap = min(self._heartbeat_after, _HEARTBEAT_SECONDS)
         headers_due = time.monotonic() + self._heartbeat_after
         while True:
-            due = headers_due if responder.sent_at is None else responder.sent_at + gap
+            # Once the model is writing a call that is held back, the client is not left in silence for as long.
+            first_due = min(headers_due, responder.held_since + gap)
+            due = first_due if responder.sent_at is None else responder.sent_at + gap
             wait = due - time.monotonic()
             if wait <= 0:
                 await responder.heartbeat()

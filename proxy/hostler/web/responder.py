@@ -1,5 +1,6 @@
 """Sends one reply to a client."""
 
+import math
 import time
 from urllib.parse import quote
 
@@ -11,6 +12,7 @@ from hostler_backends.protocol.request import Json
 from ..dialects import Dialect, NewWriter, StreamingWriter, Writer
 from ..errors import HostlerError
 from ..fleet import Worker
+from ..offload import offload
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -27,6 +29,7 @@ class Responder:
     def __init__(self, send: Send, dialect: Dialect, request_id: str) -> None:
         self.streams = False
         self.sent_at: float | None = None  # When bytes were last sent. It is None until the headers have gone.
+        self.held_since = math.inf  # When the model began to write output that the client can't have yet.
         self._send = send
         self._dialect = dialect
         self._request_id = request_id
@@ -54,13 +57,17 @@ class Responder:
         if data:
             await self._stream(data)
 
+    def hold(self) -> None:
+        self.held_since = min(self.held_since, time.monotonic())
+        self._writer.hold()
+
     async def heartbeat(self) -> None:
         """Keeps a stream's client waiting. A JSON reply is never padded."""
         if isinstance(self._writer, StreamingWriter):
             await self._stream(self._writer.heartbeat())
 
     async def finish(self, usage: Json | None) -> None:
-        body = self._writer.finish(usage)
+        body = await offload(self._writer.size, self._writer.finish, usage)
         if self.sent_at:
             await self._send({"type": "http.response.body", "body": body})
         else:

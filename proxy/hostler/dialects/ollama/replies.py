@@ -13,6 +13,7 @@ from hostler_backends.protocol.usage import token_count
 
 from ...errors import HostlerError
 from ..dialect import Usage, Writer
+from ..long_list import LongList
 from ..translation import Cutoff, Ending, Translation, timestamp
 
 
@@ -130,7 +131,8 @@ class EmbedWriter(Writer):
         self._single = single
         self._arrived_at = time.monotonic_ns()
         self._began_at = self._arrived_at
-        self._vectors: list[Raw] = []
+        self._vectors = LongList()
+        self._first_vector = Raw(b"[]")
 
     def begin(self, context: int | None) -> None:
         self._began_at = time.monotonic_ns()
@@ -138,17 +140,18 @@ class EmbedWriter(Writer):
     def feed(self, chunks: list[Chunk]) -> bytes:
         entries = msgspec.json.decode(chunks[0].members.get("data", b""), type=list[_Embedding])
         entries.sort(key=lambda entry: entry.index)
-        self._vectors = [entry.embedding for entry in entries]
+        self.size = self._vectors.extend([entry.embedding for entry in entries])
+        if entries and self._single:
+            self._first_vector = entries[0].embedding
         return b""
 
     def finish(self, usage: Usage) -> bytes:
         if self._single:
-            return encode({"embedding": self._vectors[0] if self._vectors else []})
+            return encode({"embedding": self._first_vector})
         reply = {
             "model": self._model,
-            "embeddings": self._vectors,
             "total_duration": time.monotonic_ns() - self._arrived_at,
             "load_duration": self._began_at - self._arrived_at,
             "prompt_eval_count": token_count(usage, "prompt_tokens"),
         }
-        return encode(reply)
+        return self._vectors.within(reply, "embeddings")

@@ -4,6 +4,7 @@ As in Ollama, a request without any input only loads its model, or unloads it if
 """
 
 import math
+from collections import OrderedDict, defaultdict
 from functools import partial
 from typing import Literal
 
@@ -142,34 +143,42 @@ def read_one_embedding(data: bytes) -> Parsed:
 
 def _add_messages(conversation: Conversation, messages: tuple[_Message, ...]) -> None:
     """Adds a chat's messages. Ollama's tool calls and results need no ids, so this makes up the missing ones."""
-    unanswered: dict[str, str] = {}  # The tool's name for each of the latest calls without a result, by call id.
+    unanswered = _UnansweredCalls()
     for message_number, message in enumerate(messages):
         parts: list[Part] = [*map(_image, message.images or ()), message.content or ""]
         role = message.role.lower()
         if role == "assistant":
             conversation.assistant(message.content or "", reasoning=message.thinking or "")
-            unanswered = {}
+            unanswered = _UnansweredCalls()
             for call_number, call in enumerate(message.tool_calls or ()):
                 # Some chat templates require an id of exactly nine letters and digits.
                 call_id = call.id or f"c{message_number:04}{call_number:04}"
                 conversation.call(call_id, call.function.name, call.function.arguments or {})
-                unanswered[call_id] = call.function.name
+                unanswered.add(call_id, call.function.name)
         elif role == "tool":
-            call_id = message.tool_call_id or _answered_call(unanswered, message.tool_name)
-            unanswered.pop(call_id, None)
-            conversation.result(call_id, *parts)
+            conversation.result(unanswered.answer(message.tool_call_id, message.tool_name), *parts)
         elif role == "user":
             conversation.user(*parts)
         else:
             conversation.system(*parts)
 
 
-def _answered_call(unanswered: dict[str, str], tool_name: str | None) -> str:
-    """Returns the id for a result that has none: that of the first call of its tool, or else of the first call."""
-    for call_id, name in unanswered.items():
-        if name == tool_name:
-            return call_id
-    return next(iter(unanswered), "")
+class _UnansweredCalls:
+    """The calls of the assistant's latest message that have had no result."""
+
+    def __init__(self) -> None:
+        self._names: OrderedDict[str, str] = OrderedDict()  # The tool's name, by the call's id.
+        self._ids: defaultdict[str | None, OrderedDict[str, None]] = defaultdict(OrderedDict)  # By the tool's name.
+
+    def add(self, call_id: str, name: str) -> None:
+        self._names[call_id] = name
+        self._ids[name][call_id] = None
+
+    def answer(self, call_id: str | None, tool_name: str | None) -> str:
+        """Returns a result's id. Without one of its own, it answers the first call of its tool, or else of any."""
+        call_id = call_id or next(iter(self._ids[tool_name] or self._names), "")
+        self._ids[self._names.pop(call_id, None)].pop(call_id, None)
+        return call_id
 
 
 def _text_completion(body: _Body) -> Request:

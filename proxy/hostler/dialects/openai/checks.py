@@ -22,6 +22,7 @@ _Texts = Annotated[list[str | int | list[int] | dict[str, Any]], _NotEmpty]
 _Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _Limit = Annotated[int, Meta(ge=-1)]
 _Object = dict[str, Any]
+_Stop = Annotated[str, Meta(max_length=1024)]  # Every token is compared with each stop string.
 
 
 class _EarlierCall(Struct, gc=False):
@@ -100,7 +101,7 @@ _GENERATION = _COMMON | _decoders(
     repeat_penalty=Annotated[float, Meta(ge=0)],
     repetition_penalty=Any,
     seed=int,
-    stop=str | list[str],
+    stop=_Stop | Annotated[list[_Stop], Meta(max_length=256)],
     logit_bias=dict[int, float],
     response_format=_Object,
 )

@@ -10,6 +10,8 @@ import msgspec
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.chunks import Members
 
+from ...errors import bad_request
+
 _LLAMA_GRAMMARS = ("grammar", "json_schema")
 _LLAMA_SAMPLERS = (
     "typical_p",
@@ -49,4 +51,7 @@ def has_grammar(members: Members) -> bool:
 
 
 def _value(members: Members, name: str) -> Any:
-    return msgspec.json.decode(members[name])
+    try:
+        return msgspec.json.decode(members[name])
+    except msgspec.DecodeError as error:
+        raise bad_request(f"`{name}` is not valid: {error}.", name) from None

@@ -2,15 +2,18 @@
 
 import time
 import uuid
+from collections import defaultdict
 from typing import Any
 
-from msgspec.json import encode
+from msgspec import Raw
+from msgspec.json import decode, encode
 
 from hostler_backends.protocol.chunks import Chunk, Members, choices_of
+from hostler_backends.protocol.merge import CUT_SHORT, ChoiceSum, drop_half_call
 
 from ...errors import Culprit, HostlerError
 from ..dialect import StreamingWriter, Usage, Writer
-from .merge import CUT_SHORT, drop_half_call, merge_choice
+from ..long_list import LongList
 
 _MAX_HELD = 1000  # A stream begins after this many chunks even if none has output, so that they can't pile up.
 
@@ -87,7 +90,7 @@ class WholeWriter(Writer):
         self._model = model
         self._is_chat = is_chat
         self._members: Members = {}  # The last value of each top-level member.
-        self._choices: dict[int, dict[str, Any]] = {}  # The choices so far, by index.
+        self._choices: defaultdict[int, ChoiceSum] = defaultdict(ChoiceSum)  # The choices so far, by index.
         # The texts of a run of text-only chunks. Merging them at once is much cheaper than merging each.
         self._texts: list[str] = []
 
@@ -100,7 +103,7 @@ class WholeWriter(Writer):
             self._merge_texts()
             for choice in choices_of(chunk):
                 index = choice.get("index") or 0
-                merge_choice(self._choices.setdefault(index, {}), choice)
+                self._choices[index].add(choice)
         return b""
 
     def finish(self, usage: Usage) -> bytes:
@@ -109,7 +112,7 @@ class WholeWriter(Writer):
             **self._members,
             "object": "chat.completion" if self._is_chat else "text_completion",
             "model": self._model,
-            "choices": [self._whole_choice(index, choice) for index, choice in sorted(self._choices.items())],
+            "choices": [self._whole_choice(index, self._choices[index].whole()) for index in sorted(self._choices)],
         }
         if "id" not in reply or "created" not in reply:
             reply = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), **reply}
@@ -120,7 +123,7 @@ class WholeWriter(Writer):
     def _merge_texts(self) -> None:
         """Adds the waiting texts to the first choice."""
         if self._texts:
-            merge_choice(self._choices.setdefault(0, {}), {"delta": {"content": "".join(self._texts)}})
+            self._choices[0].add({"delta": {"content": "".join(self._texts)}})
             self._texts.clear()
 
     def _whole_choice(self, index: int, choice: dict[str, Any]) -> dict[str, Any]:
@@ -141,17 +144,19 @@ class WholeWriter(Writer):
 
 
 class DocumentWriter(Writer):
-    """Writes an embeddings or rerank reply, which comes as one chunk."""
+    """Writes an embeddings or rerank reply. Embeddings come as one chunk for each batch."""
 
     def __init__(self, model: str) -> None:
         self._model = model
         self._members: Members = {}
+        self._data = LongList()
 
     def feed(self, chunks: list[Chunk]) -> bytes:
         self._members = {**chunks[0].members, "model": self._model}
+        if "data" in self._members:
+            self.size = self._data.extend(decode(self._members["data"], type=list[Raw]))
         return b""
 
     def finish(self, usage: Usage) -> bytes:
-        if usage:
-            return encode({**self._members, "usage": usage})
-        return encode(self._members)
+        reply = {**self._members, "usage": usage} if usage else self._members
+        return self._data.within(reply, "data") if "data" in reply else encode(reply)

@@ -16,6 +16,7 @@ from .extras import extra_needs, has_grammar
 from .media import roles_with_images
 from .replies import DocumentWriter, StreamWriter, WholeWriter
 
+_MAX_CHOICES = 2048
 _REQUEST_FIELDS = frozenset(Request.__struct_fields__)
 
 
@@ -42,6 +43,8 @@ def read_completion(body: bytes) -> tuple[Request, NewWriter]:
     if values.get("echo") or values.get("suffix"):
         needs.add(Ability.ECHO)
     request = _generation(Kind.COMPLETION, members, values, needs)
+    if request.choice_count > _MAX_CHOICES:
+        raise bad_request(f"A request may ask for {_MAX_CHOICES:,} completions at most. Send fewer prompts.", "prompt")
     return request, _generation_writer(request, values)
 
 
@@ -95,8 +98,7 @@ def _generation(kind: Kind, members: Members, values: Json, needs: set[Ability])
         needs.add(Ability.JSON)
     if reply_format == "structural_tag":
         needs.add(Ability.SERVICES)
-    forces_call = values.get("tool_choice", "auto") not in ("auto", "none")
-    constrained = forces_call or reply_format != "text" or has_grammar(members)
+    constrained = reply_format != "text" or has_grammar(members)
 
     own = {name: value for name, value in values.items() if name in _REQUEST_FIELDS}
     other = {name: raw for name, raw in members.items() if name not in own}

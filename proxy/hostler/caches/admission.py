@@ -1,0 +1,72 @@
+"""Admits requests to a worker's KV pool by their tokens. When llama-server's is overfilled, it fails them all.
+
+Most requests can be resumed or begun again after that, so they need room only for their prompts and the start of their
+replies. A *fragile* one can't. While one is running or wants to, every request needs room for the longest reply that
+it may have. A request always fits in an empty pool, and those that wait go in their order.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from hostler_backends.protocol.request import Request
+
+_USUAL_REPLY_TOKENS = 256
+_DRAFT_TOKENS = 64  # A draft takes room before it is accepted.
+_TEMPLATE_TOKENS = 512  # What a template may add to a prompt, beyond one token for each of its bytes.
+
+CountTokens = Callable[[Request], Awaitable[int | None]]
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """One request's share of the pool."""
+
+    request: Request
+    is_fragile: bool
+    prompt_bytes: int
+    estimated_tokens: int  # Of its prompt.
+    counted_tokens: int | None = None
+    was_counted: bool = False  # The engine has been asked, though it may not have known.
+
+    def tokens(self, at_worst: bool, pool_tokens: int) -> int:
+        reply = self.request.token_limit or pool_tokens
+        if at_worst:
+            prompt = self.counted_tokens or self.prompt_bytes + _TEMPLATE_TOKENS
+            return prompt + (reply + _DRAFT_TOKENS) * self.request.choice_count
+        reply = min(reply, _USUAL_REPLY_TOKENS, pool_tokens // 16)
+        return (self.counted_tokens or self.estimated_tokens) + reply * self.request.choice_count
+
+
+class Admission:
+    def __init__(self, pool_tokens: int, count_tokens: CountTokens) -> None:
+        self._pool_tokens = pool_tokens
+        self._count_tokens = count_tokens
+        self._admitted: list[Claim] = []
+        self._front_of_line = asyncio.Lock()
+        self._one_has_left = asyncio.Event()
+
+    async def enter(self, claim: Claim) -> None:
+        """Waits until the pool has room for the claim."""
+        async with self._front_of_line:
+            while not self._fits(claim):
+                # The engine is asked to count only here, where an estimate would make a request wait.
+                uncounted = next((each for each in (claim, *self._admitted) if not each.was_counted), None)
+                if uncounted:
+                    uncounted.counted_tokens = await self._count_tokens(uncounted.request)
+                    uncounted.was_counted = True
+                else:
+                    self._one_has_left.clear()
+                    await self._one_has_left.wait()
+            self._admitted.append(claim)
+
+    def leave(self, claim: Claim) -> None:
+        self._admitted.remove(claim)
+        self._one_has_left.set()
+
+    def _fits(self, claim: Claim) -> bool:
+        if not self._admitted:
+            return True
+        claims = [claim, *self._admitted]
+        at_worst = any(each.is_fragile for each in claims)
+        return sum(each.tokens(at_worst, self._pool_tokens) for each in claims) <= self._pool_tokens

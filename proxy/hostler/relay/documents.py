@@ -1,0 +1,99 @@
+"""The attempt for embeddings and rerank, whose reply is a JSON document and no stream."""
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from hostler_backends.protocol.chunks import UNREADABLE, Chunk
+from hostler_backends.protocol.request import Json, Kind, Request
+from hostler_backends.protocol.usage import token_count
+
+from ..catalog import Selection
+from ..errors import HostlerError
+from ..fleet import Ticket, Worker
+from ..offload import offload
+from ..upstream.exchange import Exchange, not_a_reply
+from ..upstream.upstream import Sender
+from ..variants import Variant
+from .attempt import Sink
+from .lengths import long_enough
+from .meter import Meter
+from .retry import Failure, RetryState
+
+# Inputs to embed go to the worker so many at a time. No reply is then large enough to hold up the event loop, each
+# shows the watchdog progress, and other requests get their turns in between.
+_BATCH_INPUTS = 64
+_MAX_VECTOR_BYTES = 512 * 2**20
+
+
+class Documents:
+    """An `Attempt` that gives the sink one chunk for each batch. Nothing is sent before the last, so any try is new."""
+
+    committed = False
+    is_whole = False
+
+    def __init__(self, request: Request, sender: Sender, sink: Sink, meter: Meter) -> None:
+        self.kind = request.kind
+        self.usage: Json | None = None
+        self._request = request
+        self._sender = sender
+        self._sink = sink
+        self._meter = meter
+
+    async def candidates(self, selection: Selection) -> list[Variant]:
+        return await long_enough(selection.able_to(self._request.needs), self._request)
+
+    async def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
+        keep_alive = self._request.keep_alive
+        return Ticket(self._meter.arrived, variants, state.avoided_workers, alone=state.alone, keep_alive=keep_alive)
+
+    async def run(self, worker: Worker, state: RetryState) -> None:
+        self.usage = None
+        self._sink.begin(worker)
+        vector_bytes = 0
+        for number, batch in enumerate(await offload(self._request.size, _batches, self._request)):
+            with Exchange(worker.upstream, batch, self._sender) as exchange:
+                (chunk,) = await exchange.read()
+            vector_bytes += len(chunk.members.get("data", b""))
+            if vector_bytes > _MAX_VECTOR_BYTES:
+                message = f"The vectors would take over {_MAX_VECTOR_BYTES >> 20} MiB. Send fewer inputs at a time."
+                raise HostlerError(413, "request_too_large", message, param="input")
+            try:
+                if number:
+                    self._append(chunk, first_index=number * _BATCH_INPUTS)
+                self.usage = chunk.usage
+                self._meter.observe([chunk])
+                await self._sink.write([chunk])
+            except UNREADABLE:
+                raise not_a_reply(worker.id) from None
+
+    def failure(self, error: HostlerError, worker: Worker | None) -> Failure:
+        return Failure(error=error, worker=worker)
+
+    def _append(self, chunk: Chunk, first_index: int) -> None:
+        """Makes a later batch's indexes and usage go on from those of the batches before it."""
+        entries = msgspec.json.decode(chunk.members.get("data", b""), type=list[dict[str, Raw]])
+        renumbered = []
+        for position, entry in enumerate(entries):
+            index = msgspec.json.decode(entry["index"], type=int) if "index" in entry else position
+            renumbered.append({**entry, "index": first_index + index})
+        chunk.members["data"] = Raw(msgspec.json.encode(renumbered))
+        if self.usage:
+            names = [name for name in ("prompt_tokens", "total_tokens") if name in self.usage]
+            sums = {name: token_count(self.usage, name) + token_count(chunk.usage, name) for name in names}
+            chunk.usage = self.usage | sums
+
+
+def _batches(request: Request) -> list[Request]:
+    if request.kind is not Kind.EMBEDDINGS:
+        return [request]
+    given = request.other["input"]
+    # A list of numbers is one input's tokens.
+    if bytes(memoryview(given)[:1]) != b"[" or not (b'"' in bytes(given) or b"[" in bytes(given)[1:]):
+        return [request]
+    inputs = msgspec.json.decode(given, type=list[Raw])
+    batches = []
+    for start in range(0, len(inputs), _BATCH_INPUTS):
+        batch = msgspec.json.encode(inputs[start : start + _BATCH_INPUTS])
+        batches.append(replace(request, other={**request.other, "input": Raw(batch)}, size=len(batch)))
+    return batches

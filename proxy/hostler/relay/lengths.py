@@ -1,0 +1,60 @@
+"""Rules out the variants whose context a prompt can't possibly fit in, before any engine has to tokenise it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from hostler_backends.protocol.attachments import full_length
+from hostler_backends.protocol.request import Kind, Request
+
+from ..errors import HostlerError
+from ..offload import offload
+from ..upstream.activity import BYTES_PER_TOKEN
+from ..variants import Variant
+
+# Prose and code have about 4. A single token may be longer, but no text consists of such tokens.
+MOST_CHARACTERS_PER_TOKEN = 32
+
+
+async def long_enough(variants: list[Variant], request: Request) -> list[Variant]:
+    """Returns the variants that may have room for the prompt, or raises the error that makes an agent compact."""
+    # The `context` of a command or a server only informs routing, so only an engine's counts here.
+    contexts = [variant.context for variant in variants if variant.info and variant.context]
+    if not contexts or (request.size <= min(contexts) * MOST_CHARACTERS_PER_TOKEN and not request.attachments):
+        return variants
+    characters = await offload(request.size, _longest_prompt, request)
+    least_tokens = characters // MOST_CHARACTERS_PER_TOKEN
+    fitting = [variant for variant in variants if not variant.info or least_tokens <= (variant.context or 0)]
+    if fitting:
+        return fitting
+    context = max(contexts)
+    message = (
+        f"The prompt has {characters:,} characters, which can't fit in the {context:,} tokens of {variants[0].model}. "
+        "Shorten it, or raise the variant's `context`."
+    )
+    raise HostlerError(400, "context_length_exceeded", message, sizes=(round(characters / BYTES_PER_TOKEN), context))
+
+
+def _longest_prompt(request: Request) -> int:
+    """Returns the characters of a chat, or of the longest of a request's prompts, inputs or documents."""
+    if request.kind is Kind.CHAT:
+        return sum(full_length(text) for message in request.messages for text in _texts_of(message))
+    if request.kind is Kind.COMPLETION:
+        return _longest_text(request.prompt)
+    fields = [request.other[name] for name in ("input", "query", "documents") if name in request.other]
+    return max(_longest_text(msgspec.json.decode(field)) for field in fields)
+
+
+def _longest_text(value: Any) -> int:
+    values = value if isinstance(value, list) else [value]
+    return max((full_length(each) for each in values if isinstance(each, str)), default=0)
+
+
+def _texts_of(message: dict[str, Any]) -> Iterator[str]:
+    """Yields the texts of a message that every template shows. Many leave earlier reasoning out."""
+    content = message.get("content")
+    if isinstance(content, list):
+        yield from (part["text"] for part in content if part["type"] == "text")
+    elif isinstance(content, str):
+        yield content.rpartition("</think>")[2] if message["role"] == "assistant" else content
