@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt --compile-bytecode
 
-.PHONY: run test test-fast fuzz lint bench bench-models bench-caches chaos constraints
+.PHONY: run test test-fast fuzz lint bench bench-models bench-caches bench-holdups chaos chaos-engines constraints
 
 run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" adds to the command
 	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
@@ -40,7 +40,15 @@ bench-caches: .venv/.test  ## Saved caches, affinity and batching, beside the ba
 	PYTHONPATH=tests $(BIN)/python benchmarks/batching.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/speculation.py
 
-chaos: .venv/.dev  ## 10,000 requests while workers are killed and frozen
+bench-holdups: .venv/.test  ## How long a heavy request holds up another stream; needs llama-server on PATH
+	PYTHONPATH=tests $(BIN)/python benchmarks/holdups.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/holdups.py --engine llama-server
+	PYTHONPATH=tests $(BIN)/python benchmarks/holdups.py --engine mlx-lm
+
+chaos-engines: .venv/.test  ## 2,000 requests to real engines under random faults; needs llama-server on PATH
+	PYTHONPATH=tests $(BIN)/python benchmarks/engine_chaos.py $(ARGS)
+
+chaos: .venv/.dev  ## 10,000 requests to scripted workers that are killed and frozen
 	PYTHONPATH=tests $(BIN)/python benchmarks/chaos.py $(ARGS)
 
 constraints: | $(filter .tools/%,$(UV))  ## Pin the newest versions that pyproject.toml allows

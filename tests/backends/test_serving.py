@@ -1,4 +1,4 @@
-"""Whom our workers blame for an error, and how they refuse a long text."""
+"""Whom our workers blame for an error, and how a long text is counted."""
 
 from threading import Thread
 from unittest.mock import Mock
@@ -6,8 +6,7 @@ from unittest.mock import Mock
 import httpx
 import pytest
 
-from hostler_backends.workers.long_text import refuse_if_too_long, tokenize_in_pieces
-from hostler_backends.workers.model import RequestError
+from hostler_backends.protocol.engine_api import EngineApi
 from hostler_backends.workers.serving import Server
 
 
@@ -24,15 +23,13 @@ def test_an_error_before_the_stream(tmp_path_factory, error, status):
             assert http.post("http://w/v1/completions", json={"model": "m", "prompt": "a"}).status_code == status
 
 
-def test_only_the_start_of_a_text_that_is_far_too_long_is_tokenized():
-    tokenize = Mock(side_effect=str.split)
-    refuse_if_too_long("lengthy " * 100_000, tokenize, context=100_000)
-    tokenize.reset_mock()
-    with pytest.raises(RequestError, match=r"has 99\d{4} tokens"):
-        refuse_if_too_long("word " * 10**6, tokenize, context=100_000)
-    assert sum(len(call.args[0]) for call in tokenize.call_args_list) < 600_000
+async def test_only_the_start_of_a_prompt_that_is_far_too_long_is_tokenized():
+    read = []
 
+    async def ask(path, body):
+        read.append(len(body["content"]))
+        return {"tokens": body["content"].split()}
 
-def test_pieces_are_cut_between_words():
-    text = "seventeen letters " * 10_000
-    assert tokenize_in_pieces(text, str.split) == text.split()
+    assert await EngineApi(ask).count_tokens({"prompt": "word " * 4000}, context=4096) == 4000
+    assert await EngineApi(ask).count_tokens({"prompt": "word " * 10**6}, 4096) == pytest.approx(10**6, rel=0.001)
+    assert sum(read) < 100_000

@@ -25,7 +25,7 @@ async def engine(tmp_path, monkeypatch):
             (tmp_path / body["filename"]).write_bytes(bytes(sizes[-1]))
         return {"n_saved": 1}
 
-    async def count_tokens(request):
+    async def count_tokens(request, context):
         return engine.counted_tokens
 
     def saved_bytes(tokens):

@@ -42,7 +42,8 @@ async def rounds(claims):
         ([claim(100) for _ in range(4)], [[0, 1, 2, 3]]),
         ([claim(100), claim(100, 10, is_fragile=True), claim(100)], [[0], [1], [2]]),
         ([claim(600), claim(600), claim(10)], [[0], [1, 2]]),
-        ([claim(5000, is_fragile=True)], [[0]]),
+        ([claim(1000, is_fragile=True)], [[0]]),
+        ([claim(100), claim(5000), claim(100)], [[0, 1, 2]]),
         # An estimate that is too high makes nobody wait, and one that is too low endangers nobody.
         ([claim(100, estimate=900), claim(100, estimate=900)], [[0, 1]]),
         ([claim(600, 10, estimate=10), claim(600, 10, is_fragile=True, estimate=10)], [[0], [1]]),

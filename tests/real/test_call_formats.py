@@ -159,7 +159,7 @@ def test_an_answer_may_take_the_place_of_a_call(parrot):
 def test_a_call_survives_its_worker(hostler, name, engine, tool_choice):
     parrot = Parrot(hostler, name, real.need(engine))
     model = f"{name}-{engine}"
-    call = (EDIT[0], {**EDIT[1], next(iter(EDIT[1])): "long" * 60})
+    call = (EDIT[0], {**EDIT[1], "code": "long" * 50})
     text = "Let me look." if tool_choice == "auto" else ""
     reply = parrot.family.reply(THOUGHT, text, [call])
     expected = (THOUGHT, text, [call], "tool_calls")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -83,7 +84,8 @@ _CHOICES = msgspec.json.Decoder(list[Choice] | None)
 _TEXT_CHOICES = msgspec.json.Decoder(tuple[_TextChoice])
 _USAGE = msgspec.json.Decoder(dict[str, Any] | None)
 _COUNTS = msgspec.json.Decoder(RunningCounts)
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# An escaped backslash, a whole surrogate pair, or else half of one.
+_ESCAPE = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F]..))")
 
 
 def read_members(data: bytes, infinities: bool = True) -> Members:
@@ -94,15 +96,12 @@ def read_members(data: bytes, infinities: bool = True) -> Members:
     """
     try:
         return _MEMBERS.decode(data)
-    except msgspec.DecodeError as error:
-        # `int` raises ValueError for "NaN" and "Infinity".
-        read_constant = (lambda word: None) if infinities else int
-        try:
-            value = json.loads(data.decode(), parse_constant=read_constant)
-        except ValueError:
-            raise error from None
-    strict_json = _SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False))
-    return _MEMBERS.decode(strict_json)
+    except msgspec.DecodeError:
+        data = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], data)
+    if infinities:
+        with suppress(ValueError):
+            data = json.dumps(json.loads(data, parse_constant=lambda word: None), ensure_ascii=False).encode()
+    return _MEMBERS.decode(data)
 
 
 def read_chunk(members: Members) -> Chunk:

@@ -11,6 +11,9 @@ from .template_rules import Shape
 Ask = Callable[[str, Json | None], Awaitable[Any]]
 """Posts a body to one of a worker's paths, or gets the path if there is no body, and returns the answer."""
 
+USUAL_CHARACTERS_PER_TOKEN = 5  # Few texts have more.
+_LONGEST_WHOLE = 2**19
+_PIECE_CHARACTERS = 2**14
 _NOT_NOW = (408, 429, 502, 503, 504)  # A busy or loading server, or a gateway before it, answers with these.
 
 
@@ -33,14 +36,28 @@ class EngineApi:
         slots = (await self._object("/props", None)).get("total_slots")
         return slots if isinstance(slots, int) and slots > 0 else None
 
-    async def count_tokens(self, body: Json) -> int | None:
-        """Returns the tokens in a prompt, by the engine's template and tokenizer, or None if it can't tell."""
+    async def count_tokens(self, body: Json, context: int) -> int | None:
+        """Returns the tokens in a prompt, by the engine's template and tokenizer, or None if it can't tell.
+
+        A tokenizer takes over 100 bytes of memory for each character, so a very long prompt is counted in pieces,
+        which may add a token at each cut. Once it is well past the context, the rest is taken to be like the start.
+        """
         rendered = await self._object("/apply-template", body) if "messages" in body else body
         prompt = rendered.get("prompt")
         if not isinstance(prompt, str):
             return None
-        tokens = (await self._object("/tokenize", {"content": prompt, "add_special": True})).get("tokens")
-        return len(tokens) if isinstance(tokens, list) else None
+        is_very_long = len(prompt) > min(context * USUAL_CHARACTERS_PER_TOKEN, _LONGEST_WHOLE)
+        step = _PIECE_CHARACTERS if is_very_long else len(prompt) + 1
+        count = 0
+        for start in range(0, len(prompt) + 1, step):
+            piece = {"content": prompt[start : start + step], "add_special": start == 0}
+            tokens = (await self._object("/tokenize", piece)).get("tokens")
+            if not isinstance(tokens, list):
+                return None
+            count += len(tokens)
+            if count > 2 * context:
+                return count * len(prompt) // min(start + step, len(prompt))
+        return count
 
     async def refused_shapes(self, model: str) -> frozenset[Shape]:
         """Returns the shapes of history that the model's chat template is seen to refuse.

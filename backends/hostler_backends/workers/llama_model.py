@@ -18,7 +18,6 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from .chat import CHATML, Chat
 from .constraint import constraint_for, requiring_llguidance
 from .llama_sampling import LogitsProcessor, sampler_options
-from .long_text import refuse_if_too_long
 from .markup import ReplyStart, markup_of
 from .model import Body, ChoiceRequest, Generation, RequestError, Step, Steps, too_long
 
@@ -121,7 +120,6 @@ class LlamaModel:
             text = request.body["prompt"]
             start = ReplyStart()
             template_wrote_bos = False
-        refuse_if_too_long(text, self.tokenize, self._context)
         # Even with `add_bos`, llama.cpp adds a BOS token only if the model's header asks for one.
         tokens = self._llama.tokenize(text.encode(), add_bos=not template_wrote_bos, special=True)
         return list(tokens), start

@@ -12,7 +12,6 @@ from .call_syntax import CallSyntax
 from .chat import CHATML, Chat
 from .constraint import Constraint, constraint_for, requiring_llguidance
 from .forks import forks_of_chat, forks_of_text
-from .long_text import refuse_if_too_long
 from .markup import NORMAL, Markup, Reasoning, ReplyStart, markup_of
 from .mlx_layers import needs_checkpoints
 from .mlx_sampling import make_logits_processors, make_sampler
@@ -69,7 +68,7 @@ class MlxModel:
     def render(self, body: Body) -> str:
         chat = Chat(body, self.markup)
         variables = {**self.thread.cli_args.chat_template_args, **chat.variables}
-        prompt = _ChatTokenizer(self, chat).apply_chat_template(
+        prompt = _ChatTokenizer(self.tokenizer, chat).apply_chat_template(
             chat.messages, add_generation_prompt=True, tokenize=False, tools=chat.tools, **variables
         )
         return str(prompt)
@@ -151,12 +150,10 @@ class _Choice:
         model = self._model
         chat = self._chat
         if chat is None:
-            text = self._request.body["prompt"]
-            refuse_if_too_long(text, model.tokenize, model.context)
-            request = server.CompletionRequest("text", text, [], None, None)
+            request = server.CompletionRequest("text", self._request.body["prompt"], [], None, None)
             return model.thread.tokenize(model.tokenizer, request, submission)
         submission.chat_template_kwargs = chat.variables
-        self._chat_tokenizer = _ChatTokenizer(model, chat)
+        self._chat_tokenizer = _ChatTokenizer(model.tokenizer, chat)
         request = server.CompletionRequest("chat", "", chat.messages, chat.tools, None)
         tokenized = model.thread.tokenize(self._chat_tokenizer, request, submission)
         self._generation.start = self._chat_tokenizer.reply_start
@@ -211,9 +208,8 @@ class _ChatTokenizer:
 
     has_chat_template = True
 
-    def __init__(self, model: MlxModel, chat: Chat) -> None:
-        self._model = model
-        self._tokenizer = model.tokenizer
+    def __init__(self, tokenizer: Any, chat: Chat) -> None:
+        self._tokenizer = tokenizer
         self._chat = chat
         # These are set when the prompt is rendered.
         self.reply_start = ReplyStart()
@@ -242,8 +238,7 @@ class _ChatTokenizer:
         return forks_of_chat(self._chat.messages, self._prompt, prompt_tokens, render, self._encode)
 
     def _encode(self, text: str) -> Any:
-        refuse_if_too_long(text, self._model.tokenize, self._model.context)
-        return self._model.tokenize(text)
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
 
 def _markup_of(tokenizer: Any) -> Markup:

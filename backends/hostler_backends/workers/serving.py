@@ -27,7 +27,6 @@ from pathlib import Path
 from socketserver import ThreadingUnixStreamServer
 from typing import Any
 
-from .long_text import tokenize_in_pieces
 from .model import Body, ChoiceRequest, Generation, LoadedModel, RequestError, unsupported
 from .reply import Reply
 
@@ -93,7 +92,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/apply-template":
             self._send_json(200, {"prompt": self._model.render(body)})
         elif self.path == "/tokenize":
-            self._send_json(200, {"tokens": tokenize_in_pieces(body["content"], self._model.tokenize)})
+            self._send_json(200, {"tokens": self._model.tokenize(body["content"])})
         elif match := _SLOT_ROUTE.fullmatch(self.path):
             with self._lock:
                 self._act_on_slot(int(match["slot"]), match["action"], body)

@@ -58,14 +58,20 @@ class Admission:
                 else:
                     self._one_has_left.clear()
                     await self._one_has_left.wait()
-            self._admitted.append(claim)
+            if not self._is_too_long(claim):
+                self._admitted.append(claim)
 
     def leave(self, claim: Claim) -> None:
-        self._admitted.remove(claim)
+        if claim in self._admitted:
+            self._admitted.remove(claim)
         self._one_has_left.set()
 
+    def _is_too_long(self, claim: Claim) -> bool:
+        """The engine refuses such a prompt at once, and takes no room for it."""
+        return (claim.counted_tokens or 0) >= self._pool_tokens
+
     def _fits(self, claim: Claim) -> bool:
-        if not self._admitted:
+        if not self._admitted or self._is_too_long(claim):
             return True
         claims = [claim, *self._admitted]
         at_worst = any(each.is_fragile for each in claims)

@@ -66,7 +66,7 @@ class SlotSaver:
         return tokens * (self._activity.speed.prefill or USUAL_PREFILL)
 
     async def count_tokens(self, request: Request) -> int | None:
-        return await self._upstream.count_tokens(request)
+        return await self._upstream.count_tokens(request, self.layout.pool_tokens)
 
     async def related(self, prompt: PromptFingerprint) -> list[Entry]:
         """Lists the saved caches that this engine can restore, and that share any of the prompt's start."""

@@ -13,15 +13,13 @@ from hostler_backends.protocol.template_rules import TemplateRules
 from ..fleet import Worker
 from ..offload import offload
 from ..upstream.activity import estimate_tokens
-from .lengths import MOST_CHARACTERS_PER_TOKEN
 
 
 async def count_tokens(request: Request, running: Iterable[Worker]) -> int:
     """Asks a running engine if there is one, and otherwise estimates. Engines don't count images."""
     engine = next((worker for worker in running if isinstance(worker.variant.adapter, Engine)), None)
-    # A prompt that can't possibly fit is not worth the memory that tokenising it would take.
-    if engine and request.size <= (engine.variant.context or 0) * MOST_CHARACTERS_PER_TOKEN:
-        count = await engine.upstream.count_tokens(request)
+    if engine and engine.variant.context:
+        count = await engine.upstream.count_tokens(request, engine.variant.context)
         if count is not None:
             return count
     return await offload(request.size, _estimate, request)

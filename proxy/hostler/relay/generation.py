@@ -18,7 +18,7 @@ from ..upstream.upstream import Sender
 from ..variants import Variant
 from .attempt import Sink
 from .held_calls import HeldCalls
-from .lengths import long_enough
+from .lengths import check_length, long_enough
 from .meter import Meter
 from .retry import Failure, RetryState
 from .splice import Splice
@@ -88,6 +88,7 @@ class Generation:
             self._transcript = Transcript(request, worker.variant)
             self._has_tried = True
 
+        await check_length(worker, request)
         asked_at = time.monotonic()
         claim = await worker.cache.admit(self._fingerprint, request, self._is_fragile(worker.variant))
         self._meter.add_wait(time.monotonic() - asked_at)

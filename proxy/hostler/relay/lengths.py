@@ -1,4 +1,8 @@
-"""Rules out the variants whose context a prompt can't possibly fit in, before any engine has to tokenise it."""
+"""Refuses a prompt that is far too long before an engine tokenises all of it, which takes much time and memory.
+
+One that can't possibly fit is known by its characters, and loads no model. One that only looks too long is counted in
+pieces by its worker. Any other is left to the engine.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,25 +10,29 @@ from typing import Any
 import msgspec
 
 from hostler_backends.protocol.attachments import full_length
+from hostler_backends.protocol.engine_api import USUAL_CHARACTERS_PER_TOKEN
 from hostler_backends.protocol.request import Kind, Request
 
-from ..errors import HostlerError
+from ..errors import HostlerError, Retry
+from ..fleet import Worker
 from ..offload import offload
 from ..upstream.activity import BYTES_PER_TOKEN
 from ..variants import Variant
 
 # Prose and code have about 4. A single token may be longer, but no text consists of such tokens.
-MOST_CHARACTERS_PER_TOKEN = 32
+_MOST_CHARACTERS_PER_TOKEN = 32
+_LEAST_BYTES_TO_COUNT = 2**16
+_COUNT_TOLERANCE = 1.01  # A count in pieces may be a little high.
 
 
 async def long_enough(variants: list[Variant], request: Request) -> list[Variant]:
     """Returns the variants that may have room for the prompt, or raises the error that makes an agent compact."""
     # The `context` of a command or a server only informs routing, so only an engine's counts here.
     contexts = [variant.context for variant in variants if variant.info and variant.context]
-    if not contexts or (request.size <= min(contexts) * MOST_CHARACTERS_PER_TOKEN and not request.attachments):
+    if not contexts or (request.size <= min(contexts) * _MOST_CHARACTERS_PER_TOKEN and not request.attachments):
         return variants
     characters = await offload(request.size, _longest_prompt, request)
-    least_tokens = characters // MOST_CHARACTERS_PER_TOKEN
+    least_tokens = characters // _MOST_CHARACTERS_PER_TOKEN
     fitting = [variant for variant in variants if not variant.info or least_tokens <= (variant.context or 0)]
     if fitting:
         return fitting
@@ -34,6 +42,20 @@ async def long_enough(variants: list[Variant], request: Request) -> list[Variant
         "Shorten it, or raise the variant's `context`."
     )
     raise HostlerError(400, "context_length_exceeded", message, sizes=(round(characters / BYTES_PER_TOKEN), context))
+
+
+async def check_length(worker: Worker, request: Request) -> None:
+    """Raises if an engine's count shows a long prompt not to fit. A variant with more context may still take it."""
+    context = worker.variant.context
+    if not (worker.variant.info and context):
+        return
+    if request.size <= max(context * USUAL_CHARACTERS_PER_TOKEN, _LEAST_BYTES_TO_COUNT):
+        return
+    tokens = await worker.upstream.count_tokens(request, context)
+    if tokens and tokens > context * _COUNT_TOLERANCE:
+        sizes = f"It has about {tokens:,} tokens, and the context holds {context:,}."
+        message = f"The prompt is too long for {worker.id}. {sizes} Shorten it, or raise the variant's `context`."
+        raise HostlerError(400, "context_length_exceeded", message, retry=Retry.LARGER, sizes=(tokens, context))
 
 
 def _longest_prompt(request: Request) -> int:

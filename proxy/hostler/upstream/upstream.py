@@ -50,7 +50,7 @@ class Upstream:
         """Whether it is an attached server whose template is probed. It can be restarted with another at any time."""
         return self.adapter.renders_prompts and not isinstance(self.adapter, Program)
 
-    async def count_tokens(self, request: Request) -> int | None:
+    async def count_tokens(self, request: Request, context: int) -> int | None:
         """Has an engine count a prompt's tokens. It gives None if it doesn't, and for images, which none counts."""
         if Ability.IMAGES in request.needs or request.attachments:
             return None
@@ -58,7 +58,7 @@ class Upstream:
             body = await offload(request.size, self.adapter.to_engine_request, request)
             with self.activity.opened(OpenRequest()):
                 async with asyncio.timeout(_COUNT_SECONDS):
-                    return await EngineApi(self.client.ask).count_tokens(body)
+                    return await EngineApi(self.client.ask).count_tokens(body, context)
         return None
 
     def look_at_slots(self) -> None:
