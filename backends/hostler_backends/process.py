@@ -167,6 +167,11 @@ class Process(asyncio.SubprocessProtocol):
             return f"was killed by signal {-code} ({signal.strsignal(-code)})"
         return f"exited with status {code}"
 
+    @property
+    def was_killed(self) -> bool:
+        """Whether something else ended it, such as the kernel when memory was short."""
+        return self._transport.get_returncode() in (-signal.SIGKILL, -signal.SIGTERM)
+
     async def stop(self, grace: float) -> None:
         """Ends the program and its family: with SIGTERM, and after `grace` seconds with SIGKILL.
 

@@ -14,3 +14,14 @@ def wanted_schema(response_format: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     holder = response_format.get("json_schema") or response_format
     return holder.get("schema") or {"type": "object"}
+
+
+def target_of(reference: str, root: Any) -> Any:
+    """Returns what a reference such as `#/$defs/Unit` points to in a schema, or None."""
+    target = root
+    for key in reference.split("/")[1:]:
+        if isinstance(target, list) and key.isdecimal() and len(key) < 9 and int(key) < len(target):
+            target = target[int(key)]
+        else:
+            target = target.get(key) if isinstance(target, dict) else None
+    return target

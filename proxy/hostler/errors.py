@@ -16,10 +16,11 @@ class Retry(Enum):
     """How a further try could succeed."""
 
     ELSEWHERE = auto()  # On another worker.
+    ANYWHERE = auto()  # On another worker, or else on the same one.
     OTHER_VARIANT = auto()  # On a variant that runs differently.
     LARGER = auto()  # On a variant with more context.
     ALONE = auto()  # With a worker to itself.
-    AFRESH = auto()  # With the new catalog, which changed while the request waited. This does not count as a try.
+    AFRESH = auto()  # As before: the catalog had changed, or the worker had died. This does not count as a try.
 
 
 @dataclass(eq=False)
@@ -34,6 +35,7 @@ class HostlerError(Exception):
     param: str | None = None  # The request's field that is at fault.
     retry_after: int | None = None  # The seconds for the Retry-After header.
     worker_status: int | None = None  # The worker's HTTP status, if it got as far as answering.
+    in_doubt: bool = False  # The worker answered 500, which may yet prove to be the request's fault.
     sizes: tuple[int, int] | None = None  # For a prompt that is too long: its tokens, and the context's.
 
     @property

@@ -22,6 +22,10 @@ class Speed:
 
     prefill: float = 0
     decode: float = 0
+    load: float = 0  # The seconds from a worker's start to its first token.
+
+    def note_load(self, seconds: float) -> None:
+        self.load = _moving_average(self.load, seconds)
 
     def note(self, prefill: float, decode: float) -> None:
         """Adds a measurement to the averages. A figure of 0 was not measured, and changes nothing."""

@@ -25,7 +25,7 @@ async def rounds(claims):
     waiting = {position: asyncio.create_task(admission.enter(each)) for position, each in enumerate(claims)}
     result = []
     while waiting:
-        for _ in claims:
+        for _ in range(2 * len(claims)):
             await asyncio.sleep(0)
         result.append([position for position, task in waiting.items() if task.done()])
         assert result[-1]
@@ -40,8 +40,8 @@ async def rounds(claims):
     [
         ([claim(100, 300, is_fragile=True) for _ in range(4)], [[0, 1], [2, 3]]),
         ([claim(100) for _ in range(4)], [[0, 1, 2, 3]]),
-        ([claim(100), claim(100, 10, is_fragile=True), claim(100)], [[0], [1], [2]]),
-        ([claim(600), claim(600), claim(10)], [[0], [1, 2]]),
+        ([claim(100), claim(100, 10, is_fragile=True), claim(100)], [[0, 2], [1]]),
+        ([claim(600), claim(600), claim(10)], [[0, 2], [1]]),
         ([claim(1000, is_fragile=True)], [[0]]),
         ([claim(100), claim(5000), claim(100)], [[0, 1, 2]]),
         # An estimate that is too high makes nobody wait, and one that is too low endangers nobody.
@@ -53,7 +53,8 @@ async def test_who_runs_together(claims, expected):
     assert await rounds(claims) == expected
 
 
-async def test_a_request_that_gives_up_makes_way():
+async def test_none_passes_a_request_that_has_waited_long_until_it_gives_up(monkeypatch):
+    monkeypatch.setattr("hostler.caches.admission._PASSING_SECONDS", 0)
     admission = Admission(POOL, count_tokens)
     await admission.enter(claim(600))
     large, small = (asyncio.create_task(admission.enter(claim(size))) for size in (600, 10))

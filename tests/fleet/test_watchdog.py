@@ -28,8 +28,6 @@ class Worker:
         self.activity.open(request)
         if has_begun:
             self.activity.note_progress(request)
-        if not unread_tokens:
-            self.activity.note_first_output(request)
         return request
 
     def stuck_after(self, seconds, *progressing):
@@ -52,7 +50,7 @@ def test_waiting_behind_a_prefill_is_no_stall(unread_tokens):
     worker = Worker()
     waiting, reading = worker.request(unread_tokens), worker.request(100_000)
     assert worker.stuck_after(1000, reading) == []
-    worker.activity.note_first_output(reading)
+    reading.unread_tokens = 0
     assert worker.stuck_after(TIMEOUT, reading) == [waiting]
 
 
@@ -68,11 +66,15 @@ def test_two_stuck_prompts_do_not_excuse_each_other():
     assert set(worker.stuck_after(2 * TIMEOUT, live)) == set(stuck)
 
 
-def test_a_request_in_the_workers_own_queue_is_stuck_only_once_it_has_been_overtaken():
+@pytest.mark.parametrize("opens_its_stream", [False, True])
+def test_a_request_in_a_servers_own_queue_is_stuck_only_once_a_clearly_later_one_has_been_served(opens_its_stream):
     worker = Worker()
-    live, queued = worker.request(), worker.request(100, has_begun=False)
+    worker.activity.has_own_queue = True
+    live, queued = worker.request(), worker.request(100, has_begun=opens_its_stream)
+    worker.activity.note_served(OpenRequest(opened_at=queued.opened_at + 0.1))
     assert worker.stuck_after(1000, live) == []
-    assert worker.stuck_after(TIMEOUT, live, worker.request()) == [queued]
+    worker.activity.note_served(OpenRequest(opened_at=queued.opened_at + 5))
+    assert worker.stuck_after(TIMEOUT, live) == [queued]
 
 
 def test_a_request_whose_client_does_not_read_is_not_stuck():

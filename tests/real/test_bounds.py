@@ -32,6 +32,7 @@ GRAMMARS = [
     f'root ::= "a"{{{HUGE}}}',
     'root ::= "a"{5,2}',
     'root ::= ("a"*)*',
+    "root ::= <[99999999]>",
     'root ::= a+\na ::= "a" | ""',
     'root ::= (("a"{0,900}){0,900}){0,900}',
     "root ::= " + "(" * 10**5 + '"a"' + ")" * 10**5,
@@ -48,6 +49,8 @@ SCHEMAS = [
     {"type": "object", "properties": {"p" * 200_000: {}}, "additionalProperties": True},
     {"type": "object", "properties": {f"p{n}": {} for n in range(5000)}},
     {"enum": list(range(200_000))},
+    {"allOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"$ref": "#/$defs/a"}}},
+    {"allOf": [{"$ref": "#/properties/a"}]},
 ]
 HOSTILE = [
     *FIELDS,

@@ -20,6 +20,7 @@ def hostler(shared_lab):
     ("fields", "code"),
     [
         ({"n": 2}, "unsupported"),
+        ({"script": {"raw": ['data: {"error": "Unknown format: memory"}\n\n']}}, "invalid_request"),
         ({"script": {"status": 500, "body": {"error": "Unknown reasoning format: parsed"}}}, "invalid_request"),
         ({"script": {"raw": ['data: {"error": "Context size has been exceeded."}\n\n']}}, "context_length_exceeded"),
     ],
@@ -70,6 +71,7 @@ SERVERS_WAYS = {
     "with one id for both": [piece("f", '{"a":1}', index=0, id="x"), piece("g", "{}", index=1, id="x")],
     "with objects for arguments": [piece("f", {"a": 1}, index=0), piece("g", {}, index=1)],
     "without empty arguments": [piece("f", '{"a":1}', index=0), piece("g", index=1)],
+    "named before their arguments": [piece("f", ""), piece(None, '{"a":1}'), piece("g", ""), piece(None, "{}")],
     "interleaved": [piece("f", '{"a":', index=0), piece("g", "{}", index=1), piece(None, "1}", index=0)],
     "with everything repeated": [
         {"role": "assistant", **piece(name, arguments, index=index, id=name, type="function")}
@@ -103,10 +105,18 @@ def test_the_openai_sdk_reads_two_calls_however_a_server_sends_them(hostler, in_
     )
 
 
-def test_two_calls_of_one_tool_without_ids_stay_two(hostler):
-    raw = played(piece("f", '{"a":1}', index=0), piece("f", '{"a":2}', index=0))
+@pytest.mark.parametrize(
+    ("pieces", "expected"),
+    [
+        ([("f", '{"a":1}'), ("f", '{"a":2}')], [("f", '{"a":1}'), ("f", '{"a":2}')]),
+        ([("f", ""), (None, '{"a":1}'), ("f", ""), (None, '{"a":2}')], [("f", '{"a":1}'), ("f", '{"a":2}')]),
+        ([("now", ""), ("ls", {})], [("now", "{}"), ("ls", "{}")]),
+    ],
+)
+def test_two_calls_without_ids_stay_two(hostler, pieces, expected):
+    raw = played(*(piece(name, arguments, index=0) for name, arguments in pieces))
     calls = hostler.chat(script={"raw": raw}).json()["choices"][0]["message"]["tool_calls"]
-    assert [call["function"]["arguments"] for call in calls] == ['{"a":1}', '{"a":2}']
+    assert [(call["function"]["name"], call["function"]["arguments"]) for call in calls] == expected
 
 
 def test_the_openai_sdk_reads_a_stream_that_leaves_out_all_that_it_can(hostler):

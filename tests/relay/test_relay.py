@@ -199,7 +199,7 @@ def test_a_stream_that_is_not_json_ends_in_an_error_event(hostler):
         (429, "no such role", (429, "worker_busy")),
         (502, "<html>no such role", (502, "worker_failed")),
         (500, "no such role", (400, "invalid_request")),
-        (500, "no such role, for want of memory", (502, "worker_failed")),
+        (500, "no such role: out of memory", (502, "worker_failed")),
     ],
 )
 def test_a_workers_error_keeps_its_words_in_openais_shape(hostler, status, body, expected):

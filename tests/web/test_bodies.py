@@ -62,7 +62,7 @@ def test_detaching_leaves_json_and_attaching_gives_the_same_bytes(strings):
     text, attachments = detach(body)
     assert len(json.loads(text)) == len(strings)
     assert b"".join(attach(text, attachments)) == body
-    assert len(attachments) == sum(bool(start and size and set(odd) <= set("A/+")) for start, odd, size in strings)
+    assert len(attachments) == sum(bool(start and size and set(odd) <= set("A/+\n")) for start, odd, size in strings)
 
 
 def test_a_marker_cannot_multiply_its_attachment():
@@ -131,3 +131,11 @@ def test_many_inputs_go_in_batches_and_come_back_in_order(lab, path, key):
 @pytest.mark.parametrize("stop", [["x"] * 257, "x" * 1025], ids=len)
 def test_stop_strings_are_bounded(hostler, stop):
     assert hostler.chat(messages=HELLO, stop=stop).json()["error"]["param"] == "stop"
+
+
+def test_a_medium_that_the_reply_repeats_is_whole(hostler):
+    metadata = {"icon": URL[:20_000]}
+    assert (
+        hostler.http.post("/v1/responses", json={"model": "m", "input": "Hi", "metadata": metadata}).json()["metadata"]
+        == metadata
+    )

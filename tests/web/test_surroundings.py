@@ -106,10 +106,13 @@ def test_clients_cannot_take_the_descriptors_that_requests_need(lab):
     hostler = lab.serving(lab.scripted())
     hostler.status()
     psutil.Process(hostler.process.pid).rlimit(resource.RLIMIT_NOFILE, (100, 100))
-    connections = [lab.stack.enter_context(connect(hostler)) for _ in range(200)]
-    answer = connections[-1].recv(2**10)
-    assert answer.startswith(b"HTTP/1.1 503")
-    assert b"overloaded" in answer
+    for _ in range(39):
+        lab.stack.enter_context(connect(hostler))
+    with client() as one_too_many:
+        reply = one_too_many.post(f"{hostler.url}/v1/chat/completions", json={"model": "m", "messages": HELLO})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "overloaded")
+    flood = [lab.stack.enter_context(connect(hostler)) for _ in range(200)]
+    assert flood[-1].recv(1) == b""
     assert text_of(hostler.chat()) == WHOLE
 
 

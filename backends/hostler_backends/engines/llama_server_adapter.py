@@ -20,6 +20,7 @@ _CAUSES = {
     "Failed to parse input at pos": Cause.BAD_OUTPUT,  # This is how older builds say it.
     "Failed to parse": Cause.BAD_REQUEST,
     "input is not supported": Cause.BAD_REQUEST,
+    "Unexpected empty grammar stack": Cause.BAD_REQUEST,
     "Jinja Exception": Cause.BAD_REQUEST,
     "json.exception": Cause.BAD_REQUEST,
     "JSON schema conversion failed": Cause.BAD_REQUEST,

@@ -1,12 +1,13 @@
 """Fits JSON schemas to llama-server, which compiles them into grammars and fails on some bounds and patterns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from ..protocol.request import Json
+from ..schemas import target_of
 from .adapter import UnsupportedRequest
 from .llama_server_patterns import LONGEST_REPEAT, fitted_pattern
 
@@ -39,6 +40,7 @@ def reply_schema(schema: Json, is_old_build: bool) -> Json:
     """Returns the schema for a reply, or raises if it can't be compiled whole. The client relies on all of it."""
     fitted: Json = _fitted(schema, may_drop=False, is_old_build=is_old_build)
     _check_weight(fitted)
+    _check_references(fitted)
     return fitted
 
 
@@ -51,12 +53,48 @@ def _fitted_tools(tools: Sequence[Json]) -> list[Json]:
     # Little is lost by dropping a pattern that only a newer build could compile.
     fitted = _fitted(list(tools), may_drop=True, is_old_build=True)
     _check_weight(fitted)
+    for tool in fitted:
+        _check_references(tool["function"].get("parameters"))
     return [{**tool, "function": {**_FUNCTION_DEFAULTS, **tool["function"]}} for tool in fitted]
 
 
 def _check_weight(schema: Any) -> None:
     if _weight(schema) > _MAX_WEIGHT:
         raise UnsupportedRequest("can't compile so large a schema. Use fewer tools, properties, values or bounds.")
+
+
+def _check_references(root: Any) -> None:
+    """Refuses a schema that is defined as itself, with no object or array between. Older builds recurse for ever."""
+    finished: set[str] = set()
+
+    def follow(schema: Any) -> None:
+        if not isinstance(schema, dict):
+            return
+        reference = schema.get("$ref")
+        if isinstance(reference, str) and reference not in finished:
+            follow(target_of(reference, root))
+            finished.add(reference)
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            for alternative in schema[keyword] if isinstance(schema.get(keyword), list) else ():
+                follow(alternative)
+
+    try:
+        for schema in _objects_in(root):
+            if "$ref" in schema:
+                follow(schema)
+    except RecursionError:
+        raise UnsupportedRequest("can't compile a schema whose `$ref` leads back to itself. Remove the loop.") from None
+
+
+def _objects_in(value: Any) -> Iterator[Json]:
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict):
+            yield value
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
 
 
 def _weight(schema: Any) -> int:
@@ -86,7 +124,8 @@ def _can_compile_bound(schema: Json, key: str) -> bool:
     for name in _LEAST_OF_MOST.get(key, ()):
         least = schema.get(name)
         # An integer must lie between the two, where they exclude themselves.
-        gap = (key + name).count("exclusive") if schema.get("type") == "integer" else 0
+        exclusive_bounds = [each for each in (key, name) if each.startswith("exclusive")]
+        gap = len(exclusive_bounds) if schema.get("type") == "integer" else 0
         if isinstance(least, int | float) and not isinstance(least, bool) and value < least + gap:
             return False
     return True

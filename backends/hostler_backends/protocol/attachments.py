@@ -14,13 +14,13 @@ from zlib import crc32
 _LEAST_BYTES = 16 * 2**10
 _SLICE_BYTES = 256 * 2**10  # Checking this much holds Python's lock for under a millisecond.
 _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=-_"
-# Some JSON encoders escape /, + or =. A string with any other escape is not plain base64.
-_OTHER_ESCAPE = re.compile(rb"\\(?!/|u00(?:2[bBfF]|3[dD]))")
+# Some JSON encoders escape /, + or =, and some base64 encoders break lines. A string with another escape is text.
+_OTHER_ESCAPE = re.compile(rb"\\(?![/nr]|u00(?:2[bBfF]|3[dD]))")
 _LONGEST_ESCAPE = len(r"\u002b")
 # A `data:` URL, or the start of a PNG, JPEG, GIF or WebP file, which is how Ollama's clients send one.
 _MEDIA_START = re.compile(rb"data:[\w/\\+.;=-]{0,100};base64,|iVBOR|\\?/9j\\?/|R0lG|UklG")
 _DATA_KEY = re.compile(rb'"data"\s*:\s*"\Z')
-_KEPT_START = re.compile(rb"(?:[^\\]|\\/|\\u....){32}")
+_KEPT_START = re.compile(rb"(?:[^\\]|\\[/nr]|\\u....){32}")
 _MARKER_PATTERN = "HostlerMedia[0-9a-f]{8}([0-9a-f]{8})"
 _MARKER = re.compile(_MARKER_PATTERN.encode())
 _MARKER_IN_TEXT = re.compile(_MARKER_PATTERN)
@@ -87,7 +87,8 @@ def _start_of_content(body: bytes, start: int, end: int) -> int | None:
     if end - start < _LEAST_BYTES:
         return None
     prefix = _MEDIA_START.match(body, start, end)
-    if not (prefix or _DATA_KEY.search(body, max(start - 32, 0), start)):
+    # A tool's argument may be called `data` too, and have a word on each line.
+    if not prefix and (not _DATA_KEY.search(body, max(start - 32, 0), start) or _has_line_break(body, start, end)):
         return None
     start = prefix.end() if prefix else start
     for position in range(start, end, _SLICE_BYTES):
@@ -102,3 +103,8 @@ def _has_other_escape(body: bytes, position: int, end: int) -> bool:
     """Says whether an escape that base64 never needs begins in the slice at this position."""
     found = _OTHER_ESCAPE.search(body, position, min(position + _SLICE_BYTES + _LONGEST_ESCAPE, end))
     return found is not None and found.start() < position + _SLICE_BYTES
+
+
+def _has_line_break(body: bytes, start: int, end: int) -> bool:
+    slices = range(start, end, _SLICE_BYTES)
+    return any(body.find(rb"\n", position, min(position + _SLICE_BYTES + 1, end)) >= 0 for position in slices)

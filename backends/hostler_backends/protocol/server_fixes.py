@@ -12,10 +12,14 @@ import msgspec
 
 from .request import Json
 
+# Any other is taken for `stop`. The first two mean that the server failed, which the exchange acts on.
 _FINISH_REASONS = {
-    **dict.fromkeys(("eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
-    **dict.fromkeys(("max_tokens", "model_length"), "length"),
-    **dict.fromkeys(("tool_call", "tool_use"), "tool_calls"),
+    "abort": "abort",
+    "error": "error",
+    "function_call": "function_call",
+    **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
+    **dict.fromkeys(("tool_calls", "tool_call", "tool_use"), "tool_calls"),
+    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), "content_filter"),
 }
 
 
@@ -30,8 +34,8 @@ class StandardizeChoices:
     def __call__(self, choices: list[Json]) -> None:
         for choice in choices:
             choice["index"] = choice.get("index") or 0
-            reason = choice.get("finish_reason") or None
-            choice["finish_reason"] = _FINISH_REASONS.get(str(reason).lower(), reason)
+            reason = choice.get("finish_reason")
+            choice["finish_reason"] = _FINISH_REASONS.get(str(reason).lower(), "stop") if reason else None
             if self._is_chat:
                 self._fix_chat_choice(choice)
             elif not choice.get("delta"):
@@ -90,20 +94,20 @@ class _CallNumbering:
         kind = piece.pop("type", None) or "function"
         function = piece["function"] if isinstance(piece.get("function"), dict) else {}
         name = str(function.pop("name", None) or "")
-        arguments = function.pop("arguments", None) or ""
+        arguments = function.pop("arguments", None)
         if not isinstance(arguments, str):
-            arguments = msgspec.json.encode(arguments).decode()
+            arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
 
         call = self._latest(given_index, given_id)
-        if call is None or _begins_another(call, given_id, name, arguments):
+        if call is None or _begins_another(call, given_id, name):
             call = _Call(self.count, given_id)
             is_usable = given_id and given_id not in self._by_given_id
             piece |= {"id": given_id if is_usable else f"call_{uuid.uuid4().hex}", "type": kind}
             self._calls.append(call)
             self._by_given_index[str(given_index)] = call
             self._by_given_id[given_id] = call
-        if name and name != call.name:
-            call.name += name
+        if name and not call.name:
+            call.name = name
             function["name"] = name
         if arguments:
             call.arguments.append(arguments)
@@ -129,17 +133,15 @@ class _CallNumbering:
         return self._calls[-1] if self._calls else None
 
 
-def _begins_another(call: _Call, given_id: str, name: str, arguments: str) -> bool:
+def _begins_another(call: _Call, given_id: str, name: str) -> bool:
     """Says whether a piece begins a new call, although its index is missing or is that of an earlier one."""
     if not (name and call.name):
         return False
-    if given_id and call.given_id and given_id != call.given_id:
-        return True
-    if not call.arguments:
-        return False
-    # Some servers repeat the name in every piece. Then only a second JSON object shows a second call.
-    follows_an_object = call.arguments[-1].rstrip().endswith("}") and arguments.lstrip().startswith("{")
-    return name != call.name or (follows_an_object and _is_json("".join(call.arguments)))
+    if given_id and call.given_id:
+        return given_id != call.given_id or name != call.name
+    # Some servers repeat the name in every piece. Then a second call can begin only where the first is whole.
+    ends_an_object = bool(call.arguments) and call.arguments[-1].rstrip().endswith("}")
+    return name != call.name or (ends_an_object and _is_json("".join(call.arguments)))
 
 
 def _is_json(text: str) -> bool:

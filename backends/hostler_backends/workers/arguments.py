@@ -8,6 +8,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from ..schemas import target_of
+
 Schema = dict[str, Any]
 
 _TYPE_NAMES = {
@@ -88,12 +90,4 @@ def _alternatives(schema: Any, parameters: Schema) -> Iterator[Schema]:
         reference = schema.get("$ref")
         if isinstance(reference, str) and reference not in followed:
             followed.add(reference)
-            waiting.append(_target_of(reference, parameters))
-
-
-def _target_of(reference: str, parameters: Schema) -> Any:
-    """What a reference such as `#/$defs/Unit` points to, or None."""
-    target: Any = parameters
-    for key in reference.split("/")[1:]:
-        target = target.get(key) if isinstance(target, dict) else None
-    return target
+            waiting.append(target_of(reference, parameters))

@@ -1,17 +1,19 @@
-"""Admits requests to a worker's KV pool by their tokens. When llama-server's is overfilled, it fails them all.
+"""Admits requests to a worker's KV pool by their tokens, because llama-server fails them all if they overfill it.
 
 Most requests can be resumed or begun again after that, so they need room only for their prompts and the start of their
-replies. A *fragile* one can't. While one is running or wants to, every request needs room for the longest reply that
-it may have. A request always fits in an empty pool, and those that wait go in their order.
+replies. A *fragile* one can't. Beside one, every request needs room for the longest reply that it may have. A request
+always fits in an empty pool. Later requests that fit may pass one that waits, but only for a while.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from hostler_backends.protocol.request import Request
 
 _USUAL_REPLY_TOKENS = 256
+_PASSING_SECONDS = 10
 _DRAFT_TOKENS = 64  # A draft takes room before it is accepted.
 _TEMPLATE_TOKENS = 512  # What a template may add to a prompt, beyond one token for each of its bytes.
 
@@ -43,35 +45,46 @@ class Admission:
         self._pool_tokens = pool_tokens
         self._count_tokens = count_tokens
         self._admitted: list[Claim] = []
-        self._front_of_line = asyncio.Lock()
-        self._one_has_left = asyncio.Event()
+        self._waiting: dict[Claim, float] = {}  # Each with the time at which it came, in that order.
+        self._has_changed = asyncio.Event()
 
     async def enter(self, claim: Claim) -> None:
         """Waits until the pool has room for the claim."""
-        async with self._front_of_line:
-            while not self._fits(claim):
+        self._waiting[claim] = time.monotonic()
+        try:
+            while not (self._is_too_long(claim) or (self._may_go_next(claim) and self._fits(claim))):
                 # The engine is asked to count only here, where an estimate would make a request wait.
                 uncounted = next((each for each in (claim, *self._admitted) if not each.was_counted), None)
                 if uncounted:
                     uncounted.counted_tokens = await self._count_tokens(uncounted.request)
                     uncounted.was_counted = True
                 else:
-                    self._one_has_left.clear()
-                    await self._one_has_left.wait()
-            if not self._is_too_long(claim):
-                self._admitted.append(claim)
+                    await self._has_changed.wait()
+        finally:
+            del self._waiting[claim]
+            self._wake_waiting()
+        if not self._is_too_long(claim):
+            self._admitted.append(claim)
 
     def leave(self, claim: Claim) -> None:
         if claim in self._admitted:
             self._admitted.remove(claim)
-        self._one_has_left.set()
+        self._wake_waiting()
+
+    def _wake_waiting(self) -> None:
+        self._has_changed.set()
+        self._has_changed.clear()
+
+    def _may_go_next(self, claim: Claim) -> bool:
+        first, came_at = next(iter(self._waiting.items()))
+        return first is claim or time.monotonic() < came_at + _PASSING_SECONDS
 
     def _is_too_long(self, claim: Claim) -> bool:
         """The engine refuses such a prompt at once, and takes no room for it."""
         return (claim.counted_tokens or 0) >= self._pool_tokens
 
     def _fits(self, claim: Claim) -> bool:
-        if not self._admitted or self._is_too_long(claim):
+        if not self._admitted:
             return True
         claims = [claim, *self._admitted]
         at_worst = any(each.is_fragile for each in claims)

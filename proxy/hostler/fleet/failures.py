@@ -12,6 +12,7 @@ log = logging.getLogger("hostler")
 
 STRIKES = 3  # The failed requests in a row that take a worker out of rotation.
 _STABLE_SECONDS = 60  # When a worker that lasted this long fails, its variant's earlier failures are forgotten.
+_FURTHER_LOADS_OF_PROVEN = 4
 _MAX_RESTARTS = 6  # After these, only a request starts a variant again, unless it is pinned.
 
 
@@ -60,13 +61,18 @@ def record_fault(worker: Worker, end: End, fault: Fault, last_output: Sequence[s
         log.warning("%s %s (%s)", worker.id, fault.text, end, extra=worker.log_fields)
         if not was_let_go:
             _count_crash(worker, now)
-    elif fault.may_be_chance and not (group.died_loading or group.start_error):
-        group.died_loading = True
-        log.warning("%s %s while it loaded, and gets one more try", worker.id, fault.text, extra=worker.log_fields)
+    elif fault.may_be_chance and not group.start_error and group.lost_loads < _further_loads(worker, fault):
+        group.lost_loads += 1
+        log.warning("%s %s while it loaded, and gets another try", worker.id, fault.text, extra=worker.log_fields)
     else:
         _count_crash(worker, now)
         group.start_error = _start_error(worker, fault, last_output, now)
         log.error("%s", group.start_error, extra=worker.log_fields)
+
+
+def _further_loads(worker: Worker, fault: Fault) -> int:
+    """A variant that has loaded before, and has not now given up by itself, is very likely to load again."""
+    return _FURTHER_LOADS_OF_PROVEN if worker.group.speed.load and not fault.gave_up else 1
 
 
 def _start_error(worker: Worker, fault: Fault, last_output: Sequence[str], now: float) -> HostlerError:

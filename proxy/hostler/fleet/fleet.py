@@ -17,7 +17,7 @@ from ..caches import PromptCache, SavedCaches
 from ..config import Settings
 from ..errors import unavailable
 from ..upstream.activity import OpenRequest
-from ..upstream.connection import Stalled
+from ..upstream.connection import Stuck
 from ..upstream.upstream import Upstream
 from ..variants import AnyVariant, Variant
 from .actions import Admit, Drain, Reject, Start, Stop, Wake
@@ -223,7 +223,8 @@ class Fleet:
         worker.last_used = now
         group = worker.group
         group.start_error = None
-        group.died_loading = False
+        group.lost_loads = 0
+        group.speed.note_load(now - worker.started_at)
         # From now on it is replaced if it crashes.
         group.wanted = max(group.wanted, sum(1 for other in group.workers if other.ready_at is not None))
         self._replan()
@@ -279,7 +280,7 @@ class Fleet:
         if request.connection:
             stall = f"{_stall_words(worker)} on one request"
             log.warning("%s %s", worker.id, stall, extra=worker.log_fields)
-            request.connection.fail(Stalled(stall))
+            request.connection.fail(Stuck(stall))
 
     def server_did_not_list(self, workers: Sequence[Worker], seconds: float) -> None:
         """Takes a busy server that gave no model list out of rotation for so long, if it shows no progress either."""

@@ -251,7 +251,7 @@ class ProcessSupervisor:
 
 
 def _death_of(process: Process) -> Fault:
-    return Fault(process.ending, died=True, may_be_chance=True)
+    return Fault(process.ending, died=True, may_be_chance=True, gave_up=not process.was_killed)
 
 
 @contextmanager

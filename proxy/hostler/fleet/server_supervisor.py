@@ -19,7 +19,10 @@ class ServerSupervisor:
 
     def start(self) -> None:
         worker = self._worker
-        upstream = Upstream(worker.id, self._client, worker.variant.adapter, Activity(worker.group.speed))
+        # A llama-server sends nothing for a request until it has a slot.
+        has_own_queue = worker.concurrency is None and not worker.variant.adapter.counts_each_token
+        activity = Activity(worker.group.speed, has_own_queue=has_own_queue)
+        upstream = Upstream(worker.id, self._client, worker.variant.adapter, activity)
         self._fleet.connected(worker, upstream)
 
     def check(self) -> None:

@@ -63,7 +63,7 @@ class WorkerGroup:
     failed_at: float = float("-inf")
     backoff_until: float = 0
     start_error: HostlerError | None = None  # It is set for as long as the last start is one that failed.
-    died_loading: bool = False  # Its last worker died while it loaded, so the next start is the one more try.
+    lost_loads: int = 0  # The starts in a row that died, perhaps by chance, and were made again at once.
     drained_at: float = 0  # When one of its workers last had to leave.
     retired: bool = False  # The catalog no longer has the variant.
 

@@ -21,6 +21,7 @@ class Fault:
     text: str  # It completes "the worker ...".
     died: bool = False  # Its process ended without being told to.
     may_be_chance: bool = False  # Another start may well go differently.
+    gave_up: bool = False  # Its process exited or aborted, as opposed to being killed or frozen.
     lacks_file: bool = False  # Its program or its model is no longer on the disk.
 
 

@@ -7,7 +7,7 @@ Silence alone is no hang, because a long prompt is read in silence.
 - A request is stuck if it has been silent for as long, while the worker goes on with others. Time that it spends in the
   worker's own queue, or behind another's prefill, doesn't count.
 
-The watchdog adds up its ticks and reads no clock, so time for which Hostler itself was stopped is ignored.
+The watchdog counts ticks, so time for which Hostler itself was stopped is ignored.
 """
 
 import asyncio
@@ -70,11 +70,10 @@ class RequestJudge:
         is_decoding = any(not silence.seconds and request not in reading for request, silence in silences.items())
         overdue = []
         for request in self.silent_requests():
-            is_queued = not request.progress and request.number > activity.answered
             # Requests that decode take their steps together, so none of them waits while another has a token.
             may_wait_for_reading = request.unread_tokens or not is_decoding
-            is_behind_prefill = may_wait_for_reading and len(reading) > (request in reading)
-            if is_queued or is_behind_prefill:
+            is_another_reading = any(other is not request for other in reading)
+            if activity.may_be_queued(request) or (may_wait_for_reading and is_another_reading):
                 continue
             silences[request].unexcused_seconds += seconds
             if silences[request].unexcused_seconds >= max(timeout, activity.expected_silence(request)):

@@ -10,13 +10,12 @@ from dataclasses import replace
 
 from hostler_backends.engines.adapter import PROBES
 
-from ..errors import Culprit, HostlerError, Retry
+from ..errors import HostlerError, Retry
 from ..fleet import Worker, health
 from .attempt import Attempt
 from .retry import RetryState
 
-# A long prompt may run a worker out of memory each time, and it is still the worker that has failed.
-_OUT_OF_MEMORY = re.compile("memory|alloc", re.IGNORECASE)
+_NUMBER_OR_ID = re.compile(r"[\w-]*\d[\w-]*")  # Such as a time or a request's id, which differs in each error.
 
 
 async def run_and_assign_blame(attempt: Attempt, worker: Worker, state: RetryState) -> None:
@@ -24,7 +23,7 @@ async def run_and_assign_blame(attempt: Attempt, worker: Worker, state: RetrySta
         await attempt.run(worker, state)
         return
     except HostlerError as error:
-        if not _is_in_doubt(error, worker):
+        if not error.in_doubt or attempt.committed:
             raise
         first = replace(error)
     if not await _answers_a_probe(attempt, worker):
@@ -32,16 +31,10 @@ async def run_and_assign_blame(attempt: Attempt, worker: Worker, state: RetrySta
     try:
         await attempt.run(worker, state)
     except HostlerError as error:
-        if error.message != first.message:
+        if _NUMBER_OR_ID.sub("", error.message) != _NUMBER_OR_ID.sub("", first.message):
             raise
-        message = f"{error} It answers other requests, so change this one."
+        message = f"{error.message.rstrip('.')}. It answers other requests, so change this one."
         raise HostlerError(400, "invalid_request", message, retry=Retry.OTHER_VARIANT) from None
-
-
-def _is_in_doubt(error: HostlerError, worker: Worker) -> bool:
-    if error.worker_status != 500 or error.culprit is not Culprit.WORKER:
-        return False
-    return not (worker.variant.adapter.knows_its_faults or _OUT_OF_MEMORY.search(error.message))
 
 
 async def _answers_a_probe(attempt: Attempt, worker: Worker) -> bool:

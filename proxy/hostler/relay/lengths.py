@@ -37,11 +37,13 @@ async def long_enough(variants: list[Variant], request: Request) -> list[Variant
     if fitting:
         return fitting
     context = max(contexts)
+    tokens = round(characters / BYTES_PER_TOKEN)
     message = (
-        f"The prompt has {characters:,} characters, which can't fit in the {context:,} tokens of {variants[0].model}. "
+        f"The prompt is too long for {variants[0].model}. It has about {tokens} tokens, in {characters:,} characters, "
+        f"and the context holds {context} tokens. "
         "Shorten it, or raise the variant's `context`."
     )
-    raise HostlerError(400, "context_length_exceeded", message, sizes=(round(characters / BYTES_PER_TOKEN), context))
+    raise HostlerError(400, "context_length_exceeded", message, sizes=(tokens, context))
 
 
 async def check_length(worker: Worker, request: Request) -> None:
@@ -53,7 +55,7 @@ async def check_length(worker: Worker, request: Request) -> None:
         return
     tokens = await worker.upstream.count_tokens(request, context)
     if tokens and tokens > context * _COUNT_TOLERANCE:
-        sizes = f"It has about {tokens:,} tokens, and the context holds {context:,}."
+        sizes = f"It has about {tokens} tokens, and the context holds {context} tokens."
         message = f"The prompt is too long for {worker.id}. {sizes} Shorten it, or raise the variant's `context`."
         raise HostlerError(400, "context_length_exceeded", message, retry=Retry.LARGER, sizes=(tokens, context))
 

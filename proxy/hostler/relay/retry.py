@@ -3,7 +3,7 @@
 The rules, in the order in which `next_try` applies them:
 
 1. Three kinds of failure cost no try, because they say nothing against the request:
-   - The catalog changed while it waited in the queue (`Retry.AFRESH`).
+   - The catalog changed while it waited in the queue, or its worker was dead already (`Retry.AFRESH`).
    - A command or a server refused its large token limit. It is sent again without one.
    - The scheduler has no worker for it but those that failed it in mid-reply. They get it again.
 2. An error that no other try could mend goes to the client.
@@ -116,7 +116,7 @@ def _avoiding(state: RetryState, worker: Worker, error: HostlerError) -> RetrySt
     variant = worker.variant
     state = replace(state, avoided_workers=state.avoided_workers | {worker})
     had_begun_its_reply = error.worker_status == 200
-    if had_begun_its_reply:
+    if had_begun_its_reply or error.retry is Retry.ANYWHERE:
         state = replace(state, failed_mid_reply=state.failed_mid_reply | {worker})
     if error.retry in (Retry.OTHER_VARIANT, Retry.LARGER):
         state = replace(state, unable_variants=(*state.unable_variants, variant))

@@ -1,6 +1,7 @@
 """What a worker has been asked and has shown so far. The watchdog tells a long silence from a hang by it."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ _STEP_TOKENS = 512  # An engine reports after so much of a prompt. On a GPU it r
 _UNMEASURED_SECONDS_PER_TOKEN = 0.3  # MLX on a CPU is nearly this slow.
 _MARGIN = 4  # A token late in a long context costs several times as much as an early one.
 _MARGIN_OF_PROBE = 2  # A token by itself already costs far more than one in a batch.
+_REORDERING_SECONDS = 1  # Requests that are sent closer together may enter a queue in any order.
 _LEAST_PREFILL_TO_MEASURE = 32  # In tokens. Fewer would mostly measure the request's fixed costs.
 _LEAST_OUTPUT_TO_MEASURE = 8
 
@@ -38,6 +40,7 @@ class OpenRequest:
     unread_tokens: int = 0  # Those of its prompt, until the first output shows that they have been read.
     connection: Connection | None = None
     number: int = 0  # Its place among all that the worker has been sent.
+    opened_at: float = 0
     progress: int = 0  # It rises with each event, prefill report and keepalive comment.
     began_alone: bool = False  # No other request was open when it began.
     awaited: bool = True  # It is False while Hostler isn't reading, such as when its own client has stopped.
@@ -52,12 +55,14 @@ class Activity:
     progress: int = 0  # It rises with that of any request.
     open_requests: set[OpenRequest] = field(default_factory=set)
     sent: int = 0  # The number of its latest request.
-    answered: int = 0  # The highest number of a request that has had output.
+    has_own_queue: bool = False  # It may be sent more than it runs at once, and may answer before a request's turn.
+    last_served_opened_at: float = 0  # When the newest of the requests that it has finished was opened.
     shows_slots: bool = False  # It tells how far each slot has got, which is progress even during a silent call.
 
     def open(self, request: OpenRequest) -> None:
         self.sent += 1
         request.number = self.sent
+        request.opened_at = time.monotonic()
         request.began_alone = not self.open_requests
         self.open_requests.add(request)
 
@@ -73,9 +78,13 @@ class Activity:
         request.progress += 1
         self.progress += 1
 
-    def note_first_output(self, request: OpenRequest) -> None:
-        request.unread_tokens = 0
-        self.answered = max(self.answered, request.number)
+    def note_served(self, request: OpenRequest) -> None:
+        self.last_served_opened_at = max(self.last_served_opened_at, request.opened_at)
+
+    def may_be_queued(self, request: OpenRequest) -> bool:
+        """Says whether a request may be waiting for its turn. It isn't once a clearly later one has been served."""
+        has_begun = not request.unread_tokens or (request.progress and not self.has_own_queue)
+        return not has_begun and self.last_served_opened_at < request.opened_at + _REORDERING_SECONDS
 
     def is_alone(self, request: OpenRequest) -> bool:
         """Says whether a request has had the worker to itself so far."""

@@ -19,7 +19,7 @@ from hostler_backends.protocol.attachments import Parts
 
 from .. import descriptors
 from .activity import OpenRequest
-from .connection import Broken, Connection, Declined, Exhausted, Stalled
+from .connection import Broken, Connection, Declined, Exhausted, Stalled, Unreachable
 
 # This process's name in the Via header. A request that arrives with it has been sent round in a loop.
 SELF = f"hostler-{secrets.token_hex(8)}"
@@ -179,7 +179,7 @@ def _unreachable(error: OSError | UnicodeError) -> Broken:
     if sys.platform == "darwin" and number == errno.EHOSTUNREACH:
         # macOS reports a missing permission for the local network as an unreachable host.
         message += ". If it is up, allow Python under System Settings, Privacy & Security, Local Network"
-    return Broken(message)
+    return Unreachable(message)
 
 
 async def _exchange_or_close(connection: Connection, head: str, body: Parts, watched: OpenRequest | None) -> Connection:

@@ -27,6 +27,14 @@ class Stalled(Broken):
     """Hostler gave up on the worker."""
 
 
+class Stuck(Stalled):
+    """Hostler gave up on one request, though the worker serves others."""
+
+
+class Unreachable(Broken):
+    """No connection could be made, so the worker never had the request."""
+
+
 class Exhausted(Broken):
     """Hostler had no descriptor for the connection, which says nothing about the worker."""
 

@@ -5,7 +5,7 @@ import time
 import msgspec
 from msgspec import Raw
 
-from hostler_backends.engines.adapter import UnsupportedRequest
+from hostler_backends.engines.adapter import Program, UnsupportedRequest
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.attachments import attach
 from hostler_backends.protocol.chunks import UNREADABLE, Chunk, Members, as_one_chunk, read_members
@@ -15,7 +15,7 @@ from hostler_backends.protocol.usage import cached_tokens, token_count
 from ..errors import Culprit, HostlerError, Retry, out_of_descriptors, worker_failed
 from ..offload import offload
 from .activity import BYTES_PER_TOKEN, OpenRequest, estimate_tokens
-from .connection import Broken, Connection, Exhausted
+from .connection import Broken, Connection, Exhausted, Stuck, Unreachable
 from .refusals import describe_body, redirection, refusal
 from .sse import EventParser
 from .upstream import Sender, Upstream
@@ -87,7 +87,7 @@ class Exchange:
         except Exhausted:
             self._error = out_of_descriptors()
         except Broken as broken:
-            self._error = worker_failed(f"{name} {broken}.")
+            self._error = self._failure(broken)
         except UnsupportedRequest as reason:
             self._error = HostlerError(400, "unsupported", f"{name} {reason}", retry=Retry.OTHER_VARIANT)
         except UNREADABLE:
@@ -227,7 +227,7 @@ class Exchange:
             self._chunks_left -= 1
             if not self._first_output_at:
                 self._first_output_at = time.monotonic()
-                self._upstream.activity.note_first_output(self._open)
+                self._open.unread_tokens = 0
         if chunk.usage:
             self._measure(chunk.usage)
         for choice in chunk.choices:
@@ -273,12 +273,24 @@ class Exchange:
             if lacks_choices:
                 raise UnsupportedRequest(f"gave {len(self._finished)} of {wanted} choices. Ask for one at a time.")
         self._has_ended = True
+        self._upstream.activity.note_served(self._open)
+
+    def _failure(self, broken: Broken) -> HostlerError:
+        error = worker_failed(f"{self._upstream.name} {broken}.")
+        if isinstance(broken, Stuck):
+            error.retry = Retry.ANYWHERE
+        elif isinstance(broken, Unreachable) and isinstance(self._upstream.adapter, Program):
+            # It had died before this request came, and it will be replaced.
+            error.retry = Retry.AFRESH
+        return error
 
     def _refusal(self, status: int | None, body: bytes) -> HostlerError:
         upstream = self._upstream
         is_alone = upstream.activity.is_alone(self._open)
         error = refusal(upstream.name, upstream.adapter, self._request.kind, status, body, is_alone)
         error.message = upstream.client.redact(error.message)
+        if self._first_output_at or upstream.adapter.knows_its_faults:
+            error.in_doubt = False
         return error
 
     def _not_a_reply(self) -> HostlerError:

@@ -14,6 +14,12 @@ from .connection import Connection
 _MAX_QUOTE = 2000
 _HTML = re.compile(r"\s*<(?:!doctype|html|head|body)", re.IGNORECASE)
 _TITLE = re.compile(r"<title>([^<]{1,200})", re.IGNORECASE)
+# A long prompt may run a worker out of memory each time, and it is still the worker that has failed.
+_OWN_TROUBLE = re.compile(
+    r"(?:out of|not enough|insufficient|more(?: system)?) memory|(?:failed|unable) to allocate|bad_alloc"
+    r"|compute error|cuda error|resource limit|runner (?:process )?has",
+    re.IGNORECASE,
+)
 _TAG = re.compile("<[^<>]*>")
 _TOKEN_COUNT = re.compile(r"(\d{1,9}) (?:input )?tokens")
 
@@ -89,7 +95,9 @@ def _by_status(who: str, status: int, error: Json, said: str) -> HostlerError:
         code = error["code"] if isinstance(error.get("code"), str) else "invalid_request"
         param = error["param"] if isinstance(error.get("param"), str) else None
         return HostlerError(status, code, said, param=param)
-    return worker_failed(f"{who} failed with a {status}: {said}")
+    failure = worker_failed(f"{who} failed with a {status}: {said}")
+    failure.in_doubt = status == 500 and not _OWN_TROUBLE.search(said)
+    return failure
 
 
 def _unsupported(who: str, status: int, said: str) -> HostlerError:

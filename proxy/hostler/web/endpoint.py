@@ -40,7 +40,7 @@ class Endpoint:
         failure = None
         try:
             call, new_writer = await _receive_call(route, body)
-            responder.use_writer(new_writer)
+            responder.use_writer(new_writer, call.attachments if isinstance(call, Request) else ())
             with watcher:
                 await self._relay.run(call, sender, responder, meter)
         except HostlerError as error:

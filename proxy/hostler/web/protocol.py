@@ -10,6 +10,7 @@ import socket
 import sys
 import termios
 from http import HTTPStatus
+from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -17,6 +18,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from .. import descriptors
 from ..dialects import DEFAULT
 from ..errors import HostlerError, out_of_descriptors
+from .responder import send_whole
 
 log = logging.getLogger("hostler")
 
@@ -30,6 +32,14 @@ _TOO_LARGE = HostlerError(
 _NOT_HTTP = HostlerError(
     400, "invalid_request", "That is not an HTTP/1.1 request. Hostler speaks http://, not https://."
 )
+
+
+async def _turn_away(scope: Any, receive: Any, send: Any) -> None:
+    """Answers on a connection that is one too many. It reads the request first, or the client would see a reset."""
+    while (await receive()).get("more_body"):
+        pass
+    headers = [(b"content-type", b"application/json"), (b"retry-after", b"1"), (b"connection", b"close")]
+    await send_whole(send, 503, headers, DEFAULT.error_body(out_of_descriptors()))
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -56,9 +66,11 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        if len(self.connections) > descriptors.max_clients():
-            self._send_error(out_of_descriptors())
-            transport.close()
+        excess = len(self.connections) - descriptors.max_clients()
+        if excess > descriptors.max_clients() // 4:
+            transport.abort()
+        elif excess > 0:
+            self.app = _turn_away
 
     def data_received(self, data: bytes) -> None:
         if self._sending_seconds is None:
@@ -175,6 +187,4 @@ class LimitedProtocol(HttpToolsProtocol):
             f"content-length: {len(body)}",
             "connection: close",
         ]
-        if error.retry_after is not None:
-            lines.append(f"retry-after: {error.retry_after}")
         self.transport.write("\r\n".join(lines).encode() + b"\r\n\r\n" + body)

@@ -2,10 +2,12 @@
 
 import math
 import time
+from collections.abc import Sequence
 from urllib.parse import quote
 
 from starlette.types import Send
 
+from hostler_backends.protocol.attachments import Attachment, attach
 from hostler_backends.protocol.chunks import Chunk
 from hostler_backends.protocol.request import Json
 
@@ -30,13 +32,15 @@ class Responder:
         self.streams = False
         self.sent_at: float | None = None  # When bytes were last sent. It is None until the headers have gone.
         self.held_since = math.inf  # When the model began to write output that the client can't have yet.
+        self._attachments: Sequence[Attachment] = ()
         self._send = send
         self._dialect = dialect
         self._request_id = request_id
         self._worker: Worker | None = None
 
-    def use_writer(self, new_writer: NewWriter) -> None:
+    def use_writer(self, new_writer: NewWriter, attachments: Sequence[Attachment]) -> None:
         """Sets the writer, once the request has been read. Only `fail` may be called before."""
+        self._attachments = attachments
         self._new_writer = new_writer
         self._writer = new_writer()
         self.streams = isinstance(self._writer, StreamingWriter)
@@ -67,7 +71,7 @@ class Responder:
             await self._stream(self._writer.heartbeat())
 
     async def finish(self, usage: Json | None) -> None:
-        body = await offload(self._writer.size, self._writer.finish, usage)
+        body = self._with_attachments(await offload(self._writer.size, self._writer.finish, usage))
         if self.sent_at:
             await self._send({"type": "http.response.body", "body": body})
         else:
@@ -85,6 +89,10 @@ class Responder:
             headers.append((b"www-authenticate", b"Bearer"))
         await send_whole(self._send, error.status, headers, self._dialect.error_body(error))
 
+    def _with_attachments(self, data: bytes) -> bytes:
+        """Puts back any medium that a reply repeats from its request, as the Responses API does with `metadata`."""
+        return b"".join(attach(data, self._attachments)) if self._attachments else data
+
     def _headers(self, content_type: bytes) -> Headers:
         headers = [(b"content-type", content_type), (b"x-request-id", self._request_id.encode())]
         if self._worker:
@@ -99,7 +107,7 @@ class Responder:
         if not has_started:
             headers = [*self._headers(self._writer.content_type), (b"cache-control", b"no-cache")]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        await self._send({"type": "http.response.body", "body": self._with_attachments(data), "more_body": True})
 
 
 async def send_whole(send: Send, status: int, headers: Headers, body: bytes) -> None:
