@@ -24,6 +24,7 @@ from .llama_cpp import BATCH, POOL_STEP, LlamaCppEngine
 from .llama_cpp_report import DRY_RUN_CONTEXT, is_past_report, read_report
 from .llama_server_adapter import LlamaServerAdapter
 from .llama_server_build import Build, examine_build, old_build_notice, program_stamp
+from .llama_server_limits import ServerFacts
 from .llama_server_speculation import DRAFT_FILE_FLAGS, Drafting, check_build, drafters_in
 from .speculation import Drafter, Speculation, flag_values
 
@@ -256,13 +257,9 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
         return super().environment(_without_own_settings(inherited, address), address)
 
-    @property
-    def _longest_window(self) -> int:
-        return self.context
-
     @cached_property
-    def _is_old_build(self) -> bool:
-        return not self.build.takes("--fit")
+    def _facts(self) -> ServerFacts:
+        return ServerFacts(self.context, self.info.shape.vocabulary, is_old_build=not self.build.takes("--fit"))
 
     def _to_body(self, request: Request) -> Json:
         body = super()._to_body(request)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..protocol.reader import LlamaServerReader
@@ -9,7 +10,7 @@ from ..protocol.request import GENERATING, Json, Kind, Request
 from ..protocol.template_rules import TemplateRules
 from ..schemas import wanted_schema
 from .adapter import Adapter, Cause
-from .llama_server_limits import LONGEST_WINDOW, bound_fields
+from .llama_server_limits import ServerFacts, bound_fields
 from .llama_server_schemas import reply_schema, tool_definitions
 from .simplify import simplify
 
@@ -55,25 +56,21 @@ class LlamaServerAdapter(Adapter):
         body = super()._to_body(request)
         if request.kind not in GENERATING:
             return body
-        bound_fields(body, self._longest_window, self._is_old_build)
+        bound_fields(body, self._facts)
         # Its progress reports tell a long prompt from a hang.
         body["return_progress"] = True
         if request.stream or request.names_stop:
             # Running counts give the usage of a reply that is resumed, or that Hostler ends at a stop string.
             body["timings_per_token"] = True
-        _spell_response_format(request, body, self._is_old_build)
+        _spell_response_format(request, body, self._facts.is_old_build)
         _spell_logprobs(request, body)
         if request.tools:
             _spell_tools(request, body)
         return body
 
-    @property
-    def _longest_window(self) -> int:
-        return LONGEST_WINDOW
-
-    @property
-    def _is_old_build(self) -> bool:
-        return False
+    @cached_property
+    def _facts(self) -> ServerFacts:
+        return ServerFacts()
 
 
 def _spell_response_format(request: Request, body: Json, is_old_build: bool) -> None:

@@ -8,6 +8,7 @@ grammar that is only malformed is left for llama-server to refuse, because it sa
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 LONGEST_REPEAT = 2000  # Newer builds refuse more.
@@ -18,6 +19,7 @@ _MAX_WAYS = 100_000
 _TOKEN = re.compile(
     r"""#[^\r\n]*|[\w-]++\s*+::=|[\w-]+|"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|\{[\d\s,]*+\}|\S""", re.DOTALL
 )
+_NO_CHARACTER = re.compile(r"\[\]|\[\^\\[xuU]0+-\\U(?!000)\w{8}\]")
 _SHORT_REPEATS = {"*": "{0,}", "+": "{1,}", "?": "{0,1}"}
 _REPEAT = re.compile(r"\{\s*(?P<least>\d+)\s*(?P<comma>,?)\s*(?P<most>\d*)\s*\}")
 
@@ -48,9 +50,16 @@ class _Start(NamedTuple):
     may_be_empty: bool
 
 
-def check_grammar(grammar: str, loops_on_empty_repeats: bool = False) -> None:
+def check_grammar(grammar: str, vocabulary: int, loops_on_empty_repeats: bool) -> None:
     """Raises for an unsafe GBNF grammar. Older builds recurse for ever on a repeat of what may be empty."""
-    check_tokens((token for token in _TOKEN.findall(grammar) if token[0] != "#"), loops_on_empty_repeats)
+    tokens = [token for token in _TOKEN.findall(grammar) if token[0] != "#"]
+    # Some builds abort when no token at all is allowed.
+    for before, token in pairwise(tokens):
+        token_id = token[1:-1] if before == "<" and token[0] == "[" else ""
+        is_unknown = token_id.isdecimal() and (len(token_id) > 9 or int(token_id) >= vocabulary)
+        if is_unknown or _NO_CHARACTER.fullmatch(token):
+            raise UnsafeGrammar(f"has {token[:50]}, which no token of this model matches")
+    check_tokens(tokens, loops_on_empty_repeats)
 
 
 def check_tokens(tokens: Iterable[str], loops_on_empty_repeats: bool) -> None:

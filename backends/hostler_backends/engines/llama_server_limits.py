@@ -1,6 +1,6 @@
 """Bounds llama-server's own request fields. Some builds allocate by their values, or abort on one out of range."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Raw
@@ -10,10 +10,17 @@ from .adapter import UnsupportedRequest
 from .llama_server_grammars import UnsafeGrammar, check_grammar
 from .llama_server_schemas import reply_schema
 
-LONGEST_WINDOW = 2**17  # For a server whose context is not known.
 
 _Word = Annotated[str, Meta(max_length=256)]
 _Words = Annotated[list[_Word], Meta(max_length=256)]
+
+
+class ServerFacts(NamedTuple):
+    """What the bounds depend on. The defaults are for an attached server, of which nothing is known."""
+
+    context: int = 2**17
+    vocabulary: int = 2**20
+    is_old_build: bool = False
 
 
 class _Trigger(msgspec.Struct):
@@ -40,7 +47,7 @@ _TYPES: dict[str, Any] = {
 }
 
 
-def bound_fields(body: Json, context: int, is_old_build: bool) -> None:
+def bound_fields(body: Json, server: ServerFacts) -> None:
     """Lowers the values that mean the same when lowered, and raises for any other that is out of bounds."""
     for name in body.keys() & _TYPES.keys():
         if not isinstance(body[name], Raw):
@@ -49,12 +56,12 @@ def bound_fields(body: Json, context: int, is_old_build: bool) -> None:
         try:
             value = msgspec.json.decode(body[name], type=_TYPES[name] | None)
             if name == "grammar" and value:
-                check_grammar(value, is_old_build)
+                check_grammar(value, server.vocabulary, server.is_old_build)
         except msgspec.DecodeError as error:
             raise UnsupportedRequest(f"can't take this `{name}`: {error}.") from None
         except UnsafeGrammar as reason:
             raise UnsupportedRequest(f"can't follow this `grammar`: it {reason}. Simplify it.") from None
         if name in _WINDOWS and value is not None:
-            body[name] = context if value < 0 else int(min(value, context))
+            body[name] = server.context if value < 0 else int(min(value, server.context))
         elif name == "json_schema" and value:
-            body[name] = reply_schema(value, is_old_build)
+            body[name] = reply_schema(value, server.is_old_build)
