@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt --compile-bytecode
 
-.PHONY: run test test-fast fuzz lint bench bench-models bench-caches bench-holdups chaos chaos-engines constraints
+.PHONY: run test test-fast fuzz lint bench bench-models bench-caches bench-holdups bench-machines chaos chaos-engines constraints
 
 run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" adds to the command
 	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
@@ -44,6 +44,10 @@ bench-holdups: .venv/.test  ## How long a heavy request holds up another stream;
 	PYTHONPATH=tests $(BIN)/python benchmarks/holdups.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/holdups.py --engine llama-server
 	PYTHONPATH=tests $(BIN)/python benchmarks/holdups.py --engine mlx-lm
+
+bench-machines: .venv/.dev .tools/peers/.done  ## Placement on two machines, beside smg and vllm-router, and on 50
+	PYTHONPATH=tests $(BIN)/python benchmarks/machines.py --peers .tools/peers/bin $(ARGS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/many_machines.py
 
 chaos-engines: .venv/.test  ## 2,000 requests to real engines under random faults; needs llama-server on PATH
 	PYTHONPATH=tests $(BIN)/python benchmarks/engine_chaos.py $(ARGS)

@@ -71,12 +71,12 @@ def engine() -> Iterator[int]:
 
 
 @contextmanager
-def peer(name: str, programs: Path, folder: Path, engine_port: int) -> Iterator[Proxy]:
-    """Runs one of the `PEERS` in front of the engine. `programs` is the folder in which they are installed."""
+def peer(name: str, programs: Path, folder: Path, *engine_ports: int) -> Iterator[Proxy]:
+    """Runs one of the `PEERS` in front of the engines. `programs` is the folder in which they are installed."""
     port = free_port()
     program, *subcommand = PEERS[name]
     command = [programs / program, *subcommand, "--host", HOST, "--port", port]
-    command += ["--worker-urls", f"http://{HOST}:{engine_port}", "--policy", "cache_aware"]
+    command += ["--worker-urls", *(f"http://{HOST}:{each}" for each in engine_ports), "--policy", "cache_aware"]
     command += ["--prometheus-host", HOST, "--prometheus-port", free_port()]
     with _proxy(command, port, folder, os.environ) as proxy:
         yield proxy

@@ -5,7 +5,7 @@ A name is a model's name or alias, and may end in a selector such as `:mlx` or `
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
@@ -17,10 +17,10 @@ from hostler_backends.models.names import QUANTIZATION
 from hostler_backends.protocol.abilities import Ability
 
 from .errors import HostlerError, unavailable
-from .variants import AnyVariant, Unservable, Variant
+from .variants import LOCAL, AnyVariant, Unservable, Variant
 
 _NO_SELECTOR = "latest"  # This is Ollama's tag for a model's usual build.
-_SELECTOR_WORDS = {*Format, _NO_SELECTOR}
+_SELECTOR_WORDS = {*Format, _NO_SELECTOR, LOCAL}
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,17 @@ class Selection(Struct, frozen=True):
     @property
     def servable(self) -> list[Variant]:
         return _servable(self.variants)
+
+    def for_peer(self, variant_id: str) -> "Selection":
+        """Narrows it for a request that another Hostler has forwarded, perhaps to a variant of its choice."""
+        own = [variant for variant in self.variants if not variant.is_on_hostler]
+        if not own:
+            raise _not_found(f"{self.model.name} is only on a further Hostler, and a request is forwarded only once.")
+        # A reload may have replaced the variant since the other Hostler chose it.
+        chosen = [variant for variant in own if variant.id == variant_id]
+        if variant_id and not chosen:
+            raise HostlerError(400, "unsupported", f"That variant of {self.model.name} is gone. Try again.")
+        return Selection(self.model, chosen or own, self.has_selector or bool(chosen))
 
     def can(self, needs: frozenset[Ability]) -> bool:
         return any(needs <= variant.adapter.abilities for variant in self.servable)
@@ -118,6 +129,15 @@ class Catalog:
     def unservable(self) -> list[Unservable]:
         return _unservable(self.variants)
 
+    def for_peer(self) -> "Catalog":
+        """Returns it without the variants of other Hostlers."""
+        models = []
+        for model in self.models.values():
+            own = tuple(variant for variant in model.variants if not variant.is_on_hostler)
+            if own:
+                models.append(replace(model, variants=own))
+        return Catalog(models, self.skipped)
+
     def select(self, name: str) -> Selection:
         """Returns what a name means, or raises a 404 that says what may have been meant."""
         if name in self._by_name:
@@ -126,7 +146,9 @@ class Catalog:
         model, selector = self._resolve(name)
         if selector == _NO_SELECTOR:
             return Selection(model, model.variants)
-        selected: Sequence[AnyVariant] = [variant for variant in model.variants if selector in variant.selectors]
+        selected: Sequence[AnyVariant] = [
+            variant for variant in model.variants if selector in (*variant.selectors, variant.machine)
+        ]
         if not selected:
             # A variant whose files can't be read has no known format, so it may be the one that was meant.
             selected = [variant for variant in _unservable(model.variants) if variant.format is Format.OTHER]

@@ -1,10 +1,11 @@
 """Prometheus metrics. Every label's value comes from the catalog or the fleet, and never from a client."""
 
 from collections import Counter as Tally
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -14,6 +15,7 @@ from .caches import Miss
 from .fleet import FAILURES, End, Fleet, State, Worker
 from .output import output
 from .records import RequestRecord
+from .variants import Machine
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -75,14 +77,15 @@ class Metrics:
         )
         # Looking a series up by its labels costs more than counting does.
         self._series = cache(families.labelled)
+        self._on_machine = cache(self._counter("machine_requests", "Requests by where they ended", ("machine",)).labels)
         self._starts = self._counter("worker_starts", "Worker processes started")
         self._failures = self._counter("worker_failures", "Workers that crashed, hung or could not start")
         self._exits = self._counter("worker_exits", "Worker processes that ended", (*_VARIANT_LABELS, "reason"))
         self._evictions = self._counter("evictions", "Workers that had to make room for another model")
         self._load = self._histogram("worker_load_seconds", "From a worker's spawn to its first token")
 
-    def watch(self, fleet: Fleet) -> None:
-        self._registry.register(_FleetGauges(fleet, self._lost_workers))
+    def watch(self, fleet: Fleet, machines: Callable[[], list[Machine]]) -> None:
+        self._registry.register(_FleetGauges(fleet, machines, self._lost_workers))
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -92,6 +95,7 @@ class Metrics:
         self._requests.labels(record.model, last_try.format if last_try else "", record.api, record.outcome).inc()
         if last_try is None:
             return
+        self._on_machine(last_try.machine).inc()
         for failed, following in pairwise(record.tries):
             series = self._series(record.model, failed.format)
             counter = series.resumes if following.resumes else series.retries
@@ -144,7 +148,8 @@ class Metrics:
 class _FleetGauges(Collector):
     """The gauges. They are read from the fleet at each scrape, so that they can't drift from it."""
 
-    def __init__(self, fleet: Fleet, lost_workers: set[_Labels]) -> None:
+    def __init__(self, fleet: Fleet, machines: Callable[[], list[Machine]], lost_workers: set[_Labels]) -> None:
+        self._machines = machines
         self._fleet = fleet
         self._lost_workers = lost_workers
 
@@ -156,6 +161,13 @@ class _FleetGauges(Collector):
         yield _gauge("requests_queued", "Requests waiting for a worker", _VARIANT_LABELS, self._queued())
         yield _gauge("memory_reserved_bytes", "Memory set aside for workers", (), {(): fleet.reserved_bytes})
         yield _gauge("memory_budget_bytes", "Memory that all workers may use", (), {(): fleet.budget_bytes})
+        machines = self._machines()
+        up = {(machine.name,): int(machine.problem is None) for machine in machines}
+        yield _gauge("machine_up", "1 for a machine that answers", ("machine",), up)
+        on_machines = Tally({(machine.name,): 0 for machine in machines})
+        for worker in fleet.workers.values():
+            on_machines[(worker.variant.machine,)] += worker.in_flight
+        yield _gauge("machine_requests_in_flight", "This Hostler's requests on a machine", ("machine",), on_machines)
         written = fleet.saved_caches.written_bytes
         yield CounterMetricFamily("hostler_cache_written_bytes", "Bytes of conversations saved to the disk", written)
         yield CounterMetricFamily("hostler_log_lines_dropped", "Lines that could not be logged", output.dropped_lines)
@@ -172,12 +184,12 @@ class _FleetGauges(Collector):
     def _queued(self) -> Tally[_Labels]:
         queued = Tally({_variant_labels(worker): 0 for worker in self._fleet.workers.values()})
         for waiter in self._fleet.waiters:
-            preferred = waiter.groups[0].variant
+            preferred = waiter.group.variant
             queued[preferred.model, preferred.format] += 1
         return queued
 
 
-def _gauge(name: str, meaning: str, label_names: _Labels, values: Mapping[_Labels, int]) -> GaugeMetricFamily:
+def _gauge(name: str, meaning: str, label_names: _Labels, values: Mapping[Any, int]) -> GaugeMetricFamily:
     family = GaugeMetricFamily(f"hostler_{name}", meaning, labels=label_names)
     for labels, value in values.items():
         family.add_metric(labels, value)

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from .caches import CacheReport
+from .fleet import Estimate
 from .logs import write_line
 
 _RECENT = 200
@@ -16,9 +18,11 @@ class Try(Struct, frozen=True):
     """One of a request's turns on a worker."""
 
     worker: str
+    machine: str
     format: str
     reason: str  # Why the scheduler chose this worker.
     resumes: bool  # It went on from a reply that broke, where any other try starts from the beginning.
+    estimate: Estimate  # What the scheduler expected of it.
 
 
 class Tokens(Struct, frozen=True):
@@ -81,6 +85,7 @@ def _as_json(record: RequestRecord) -> dict[str, Any]:
         "model": record.model,
         "format": last_try.format if last_try else None,
         "worker": last_try.worker if last_try else None,
+        "machine": last_try.machine if last_try else None,
         "reason": last_try.reason if last_try else "",
         "outcome": record.outcome,
         "error": record.error,
@@ -90,6 +95,7 @@ def _as_json(record: RequestRecord) -> dict[str, Any]:
             "prefill": max(record.duration - record.waiting - decode, 0),
             "decode": decode,
         },
+        "predicted_seconds": asdict(last_try.estimate) if last_try else None,
         "ttft_seconds": record.time_to_first_token,
         "tokens_per_second": record.tokens_per_second,
         "prompt_tokens": tokens.prompt,

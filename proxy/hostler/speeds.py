@@ -7,8 +7,15 @@ from typing import Any
 
 import msgspec
 
+from .state import state_folder
+
 FORMAT_VERSION = 1
-USUAL_PREFILL = 0.002  # The seconds for each token, until a variant has been measured.
+# These stand in until a variant has been measured. The first two are the seconds for each token.
+USUAL_PREFILL = 0.002
+USUAL_DECODE = 0.03
+USUAL_REPLY_TOKENS = 250
+_USUAL_SLOWDOWN = 0.3
+_LEAST_SLOWDOWN = 0.02
 
 # Variants are compared on a typical request, which prefills this many uncached tokens and generates this many.
 _TYPICAL_PREFILL_TOKENS = 500
@@ -23,6 +30,26 @@ class Speed:
     prefill: float = 0
     decode: float = 0
     load: float = 0  # The seconds from a worker's start to its first token.
+    slowdown: float = _USUAL_SLOWDOWN  # What each further request adds to a token's time, as a share of that.
+    reply_tokens: float = 0  # The length of its usual reply.
+
+    def slowdown_beside(self, neighbours: float) -> float:
+        """Returns how many times as long a token takes beside so many other requests."""
+        return 1 + self.slowdown * max(neighbours, 0)
+
+    def note_reply(self, tokens: int) -> None:
+        self.reply_tokens = _moving_average(self.reply_tokens, tokens)
+
+    def note_shared(self, prefill: float, decode: float, neighbours: float) -> None:
+        """Adds the measurement of a request that had company. By itself it would have been at least as fast."""
+        if prefill:
+            self.prefill = min(self.prefill or prefill, prefill)
+        if decode and not self.decode:
+            self.decode = decode / self.slowdown_beside(neighbours)
+        elif decode and neighbours:
+            self.decode = min(self.decode, decode)
+            slowdown = (decode / self.decode - 1) / neighbours
+            self.slowdown = _moving_average(self.slowdown, min(max(slowdown, _LEAST_SLOWDOWN), 1))
 
     def note_load(self, seconds: float) -> None:
         self.load = _moving_average(self.load, seconds)
@@ -72,8 +99,7 @@ class _File(msgspec.Struct, omit_defaults=True):
 
 def results_file() -> Path:
     """Returns the path at which `hostler bench` stores its results."""
-    state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
-    return state_home / "hostler" / "bench.json"
+    return state_folder() / "bench.json"
 
 
 def _read() -> _File:

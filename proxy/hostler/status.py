@@ -1,10 +1,11 @@
 """The catalog and the fleet as JSON, for the routes and the commands."""
 
+from dataclasses import asdict
 from typing import Any
 
 from .catalog import Model
-from .fleet import Worker
-from .variants import AnyVariant, Unservable, as_planned, speculation_of
+from .fleet import Fleet, Worker
+from .variants import LOCAL, AnyVariant, Machine, Unservable, as_planned, speculation_of
 
 
 def model_status(model: Model) -> dict[str, Any]:
@@ -21,7 +22,8 @@ def _variant_status(variant: AnyVariant, model: Model) -> dict[str, Any]:
     unservable = variant if isinstance(variant, Unservable) else None
     return {
         "format": variant.format,
-        "quantization": info.quantization if info else None,
+        "machine": variant.machine,
+        "quantization": variant.quantization,
         "bits_per_weight": round(info.bits_per_weight, 2) if info else None,
         "pinned_name": _name_that_selects(variant, model),
         "key": variant.key,
@@ -55,7 +57,8 @@ def _name_that_selects(variant: AnyVariant, model: Model) -> str | None:
     for selector in variant.selectors:
         if selector not in shared:
             return f"{model.name}:{selector}"
-    return None
+    is_only_local = [other for other in model.variants if other.machine == LOCAL] == [variant]
+    return f"{model.name}:{LOCAL}" if is_only_local else None
 
 
 def worker_status(worker: Worker) -> dict[str, Any]:
@@ -68,11 +71,31 @@ def worker_status(worker: Worker) -> dict[str, Any]:
         "variant": variant.key,
         "format": variant.format,
         "engine": variant.adapter.name,
+        "machine": variant.machine,
         "state": worker.state,
+        "loaded": _is_loaded(worker),
         "pid": worker.pid,
         "in_flight": worker.in_flight,
         "parallel": worker.concurrency,
         "context": variant.context,
         **speculation_status(variant),
         "memory_bytes": variant.footprint.of(1) if is_first else variant.footprint.each,
+    }
+
+
+def _is_loaded(worker: Worker) -> bool | None:
+    """Says whether a worker's model is in memory. Of a server that is no Hostler, that is not known."""
+    if worker.variant.managed:
+        return worker.ready_at is not None
+    return worker.far.is_loaded and not worker.absence if worker.far else None
+
+
+def machine_status(machine: Machine, fleet: Fleet) -> dict[str, Any]:
+    workers = [worker for worker in fleet.workers.values() if worker.variant.machine == machine.name]
+    reports = [worker.far for worker in workers if worker.far and not worker.absence]
+    return {
+        **asdict(machine),
+        "loaded": list(dict.fromkeys(worker.variant.model for worker in workers if _is_loaded(worker))),
+        "in_flight": sum(worker.in_flight for worker in workers),
+        "other_clients": max((report.neighbours for report in reports), default=None),
     }

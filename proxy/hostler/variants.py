@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from zlib import crc32
 
 from hostler_backends.engines import ENGINES, choose_engine
@@ -20,6 +21,25 @@ from hostler_backends.models.source import Repo
 from .config import ServerSettings, VariantSettings
 
 DEFAULT_PARALLEL = 4
+LOCAL = "local"  # This machine's name, beside those of the servers and the paired machines.
+
+
+@dataclass(eq=False)
+class Pin:
+    """How a paired machine is known, and where it was last found."""
+
+    fingerprint: str  # The SHA-256 of its certificate.
+    address: str
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where variants run: this machine, a paired one, or an attached server."""
+
+    name: str
+    kind: str  # It is local, paired or attached.
+    address: str | None
+    problem: str | None  # It completes "the machine ...", and is None while the machine is up.
 
 
 @dataclass(frozen=True)
@@ -29,6 +49,7 @@ class Server:
     name: str
     settings: ServerSettings
     base_url: str  # Up to the routes, so it usually ends in /v1.
+    pin: Pin | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,6 +62,11 @@ class _Described:
     info: ModelInfo | None = field(default=None, repr=False)  # What its files say. Commands and servers have none.
     rank: int = 0  # A lower one is preferred, and equal ones share the load.
     by_speed: bool = False  # Its model has `prefer: fastest`.
+    is_ranked_by_user: bool = False  # Its model has a `prefer` list, which then chooses among machines too.
+    is_on_hostler: bool = False  # It is another Hostler's, so a request that one has forwarded can't have it.
+    # What that Hostler says of it.
+    far_selectors: tuple[str, ...] = ()
+    far_quantization: str | None = None
     missing_draft: Repo | None = None  # The draft model that it names, until that has been downloaded.
 
     @property
@@ -50,6 +76,19 @@ class _Described:
         if settings.server:
             return f"{settings.model or self.model} on {settings.server}"
         return settings.command[0] if settings.command else str(settings.source)
+
+    @property
+    def machine(self) -> str:
+        return self.settings.server or LOCAL
+
+    @property
+    def quantization(self) -> str | None:
+        return self.info.quantization if self.info else self.far_quantization
+
+    @cached_property
+    def id(self) -> str:
+        """What another Hostler calls it."""
+        return f"{crc32(ascii((self.model, self.key, self.format)).encode()):08x}"
 
     @property
     def label(self) -> str:
@@ -65,8 +104,8 @@ class _Described:
         if self.info:
             selectors += [self.info.quantization, self.adapter_name]
         elif self.settings.server:
-            selectors.append(self.settings.server)
-        return tuple(selector.lower() for selector in selectors if selector)
+            selectors += [*self.far_selectors, self.settings.server]
+        return tuple(dict.fromkeys(selector.lower() for selector in selectors if selector))
 
     @property
     def key(self) -> str:
@@ -112,7 +151,7 @@ class Variant(_Described):
 
     @property
     def notices(self) -> tuple[str, ...]:
-        return (*super().notices, *filter(None, [self.context_notice, self.speculation_notice]))
+        return (*super().notices, *self.adapter.notices, *filter(None, [self.context_notice, self.speculation_notice]))
 
     def with_engine(self, engine: Engine) -> "Variant":
         """Returns it as run by this engine, which decides its concurrency, context and memory."""
@@ -160,6 +199,9 @@ class Variant(_Described):
             info=self.info,
             rank=self.rank,
             by_speed=self.by_speed,
+            is_on_hostler=self.is_on_hostler,
+            far_selectors=self.far_selectors,
+            far_quantization=self.far_quantization,
             missing_draft=self.missing_draft,
             problem=problem,
             too_large=too_large,

@@ -15,7 +15,7 @@ async def test_it_returns_even_to_the_busier_worker():
 
 async def test_it_waits_for_a_full_worker_only_as_long_as_a_prefill_elsewhere_takes():
     replicas = group("a", 2, 0, replicas=2)
-    replicas.speed = Speed(prefill=3.5 / turn("x").size * 10)
+    replicas.speed = Speed(prefill=3.5 / turn("x").size * 10, slowdown=0)
     await serve(replicas.workers[0].cache, turn("x"))
     waiters = [waiter(replicas, fingerprint=turn("x", 2))]
     assert not any(" to " in action for action in decide(waiters, replicas, now=NOW + 9))

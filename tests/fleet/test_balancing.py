@@ -59,7 +59,7 @@ def test_a_failure_before_the_first_byte_is_retried_on_another_replica(lab):
     worker = lab.scripted()
     hostler = lab.serving(worker, replicas=2, preload=True)
     failures = [
-        (True, {"status": 500}),
+        (True, {"status": 503}),
         (True, {"status": 429}),
         (True, {"break_after": 0, "break_by": "close"}),
         (True, {"break_after": 0, "break_by": "error"}),

@@ -40,9 +40,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def listening(port):
+def listening(port, host="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 def alive(pid):
@@ -131,6 +131,7 @@ class Hostler:
     def __init__(self, lab, config, *arguments, env=None):
         folder = lab.new_folder()
         folder.mkdir()
+        self.lab = lab
         self.config = folder / "config.yaml"
         self._log = folder / "log"
         self.config.write_text(config_text(**config))
@@ -252,6 +253,14 @@ class Lab:
     def serving(self, worker, **settings):
         """A Hostler whose model `m` is one scripted worker."""
         return self.hostler(models={"m": worker.variant(**settings)})
+
+    def machine(self):
+        """Another Lab with a home of its own, as on a second machine. It ends with this one."""
+        folder = self.new_folder()
+        folder.mkdir()
+        other = Lab(folder, self.echo)
+        other.stack = self.stack
+        return other
 
     def command(self, *arguments, env=None):
         """Runs a `hostler` command to its end, and returns the completed process."""

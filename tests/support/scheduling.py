@@ -1,7 +1,7 @@
 """Builds the scheduler's inputs, and puts its decisions into words."""
 
 from hostler.config import ServerSettings, VariantSettings
-from hostler.fleet.actions import Admit, Drain, Reject, Start, Stop, Wake
+from hostler.fleet.actions import Admit, Drain, Predict, Regret, Reject, Start, Stop, Wake
 from hostler.fleet.draft import Snapshot
 from hostler.fleet.scheduler import plan
 from hostler.fleet.states import State, Worker, WorkerGroup
@@ -19,10 +19,10 @@ SWAP_AFTER = 10
 _URL = "http://127.0.0.1:9"  # Nothing ever connects to it.
 
 
-def variant(name, rank=0, parallel=2, attached=False, size=0, shared=0, context=None, **settings):
+def variant(name, rank=0, parallel=2, attached=False, size=0, shared=0, context=None, prefer=False, **settings):
     """A command's variant, or an attached server's. `size` is each worker's memory, and `shared` its replicas'."""
     if attached:
-        settings["server"] = "box"
+        settings["server"] = attached if isinstance(attached, str) else name
     return Variant(
         model=name,
         settings=VariantSettings(**{"idle_unload": float("inf"), **settings}),
@@ -32,6 +32,7 @@ def variant(name, rank=0, parallel=2, attached=False, size=0, shared=0, context=
         concurrency=parallel,
         context=context,
         rank=rank,
+        is_ranked_by_user=prefer,
         footprint=Footprint(size, shared),
     )
 
@@ -69,4 +70,5 @@ def decide(waiters, *groups, now=NOW):
 
     wanted = [each for who in waiters for each in who.groups if each.variant.managed]
     active = dict.fromkeys([*groups, *wanted])
-    return [words(action) for action in plan(Snapshot(waiters, active, BUDGET, SWAP_AFTER), now)]
+    actions = plan(Snapshot(waiters, active, BUDGET, SWAP_AFTER), now)
+    return [words(action) for action in actions if not isinstance(action, Predict | Regret)]

@@ -73,6 +73,16 @@ class Adapter:
             lacking.add(Ability.CONTINUE)
         return frozenset(Ability) - lacking
 
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What its user should know about its `args`, in whole sentences."""
+        return ()
+
+    @property
+    def headers(self) -> str:
+        """Further header lines for each request."""
+        return ""
+
     def to_engine_request(self, request: Request, slot: int | None = None) -> Json:
         """Returns the body to send to the worker. `slot` is the KV cache slot to use, if Hostler chose one."""
         body = self._to_body(self._prepare(request))

@@ -31,6 +31,10 @@ from .speculation import Drafter, Speculation, flag_values
 _OWN_VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # The starts of the environment variables that configure it.
 _RUNTIME = 90 * MIB
 _NGRAM_TABLE = 16 * MIB
+_RPC_WITHOUT_DEVICES = (
+    "If an `--rpc` node is away, llama-server loads its share on this machine instead, beyond the budget. To have the "
+    "start fail, name the devices after `--rpc`, as in `--device RPC0,RPC1`."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +103,12 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
     def concurrency(self) -> int:
         # Without one shared KV pool it would divide the context between its slots.
         return self.parallel if self.build.takes("--kv-unified") else 1
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        if flag_values(self.args, "--rpc") and not flag_values(self.args, "--device", "-dev"):
+            return (_RPC_WITHOUT_DEVICES,)
+        return ()
 
     def cache_layout(self, concurrency: int) -> CacheLayout:
         is_old = self.build.has_old_slot_files

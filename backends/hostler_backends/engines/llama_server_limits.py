@@ -10,7 +10,6 @@ from .adapter import UnsupportedRequest
 from .llama_server_grammars import UnsafeGrammar, check_grammar
 from .llama_server_schemas import reply_schema
 
-
 _Word = Annotated[str, Meta(max_length=256)]
 _Words = Annotated[list[_Word], Meta(max_length=256)]
 

@@ -3,6 +3,8 @@
 import time
 import uuid
 
+import msgspec
+
 from .chunks import Chunk, Members, choices_of, read_chunk, read_counts, with_choices
 from .fixes import DropEcho, Fix, IntroduceChoices, ReportCutCall, ShapeLogprobs, keep_first_call, rename_reasoning
 from .request import GENERATING, Json, Kind, Request
@@ -19,6 +21,7 @@ class ReplyReader:
     """
 
     def __init__(self, request: Request, worker_has_stop_strings: bool) -> None:
+        self.prefill_share: float | None = None  # How much of the prompt has been read, if the worker says.
         self._fixes = _fixes_for(request, worker_has_stop_strings)
         self._stop_finder = StopFinder(request.stop or ()) if request.names_stop else None
         # Hostler asks for both of these for its own sake. A client gets them only if it asked too.
@@ -33,6 +36,7 @@ class ReplyReader:
     def read(self, members: Members) -> Chunk | None:
         """Returns an event as a chunk, or None if it holds nothing for the client."""
         if "prompt_progress" in members and not self._passes_progress:
+            self.prefill_share = _share_of(members["prompt_progress"])
             return None
         chunk = self._read_chunk(members)
         if chunk.usage:
@@ -95,6 +99,12 @@ class AnyServerReader(ReplyReader):
         names = ("prompt_tokens", "completion_tokens") if self._kind in GENERATING else ("prompt_tokens",)
         counts = {name: token_count(usage, name) for name in names}
         return usage | counts | {"total_tokens": token_count(usage, "total_tokens") or sum(counts.values())}
+
+
+def _share_of(progress: msgspec.Raw) -> float | None:
+    counts = msgspec.json.decode(progress)
+    total = token_count(counts, "total")
+    return token_count(counts, "processed") / total if total else None
 
 
 def _envelope(first: Members, kind: Kind) -> Members:

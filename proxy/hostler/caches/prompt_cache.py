@@ -54,6 +54,7 @@ class PromptCache:
     """
 
     def __init__(self, saver: SlotSaver | None = None) -> None:
+        self._saver = saver
         self.is_engine = saver is not None
         self.layout = saver.layout if saver else _OTHER_SERVERS
         self._slots = SlotTable(self.layout.slots)
@@ -83,6 +84,12 @@ class PromptCache:
             return 0
         is_short_repeat = prompt.size <= slot.fingerprint.size and prompt.size < _LEAST_REPEAT_BYTES
         return 0 if is_short_repeat else prompt.shared_bytes(slot.fingerprint)
+
+    def saved_match(self, prompt: PromptFingerprint) -> int:
+        """Does as `match` does for the saved caches that the worker could restore."""
+        entries = self._saver.known_entries(prompt) if self._saver else ()
+        earlier_turns = [each.fingerprint for each in entries if prompt.continues(each.fingerprint)]
+        return max(map(prompt.shared_bytes, earlier_turns), default=0)
 
     def shared_bytes(self, prompt: PromptFingerprint) -> int:
         """Returns the longest prefix of the prompt that any slot holds, from whichever conversation."""

@@ -63,9 +63,14 @@ class SavedCaches:
         """Lists the caches of one key that share any of a prompt's start."""
         return (await self._index(key)).get(prompt.first_block, [])
 
-    def forget_entries(self) -> None:
-        """Has the disk read again. A new worker calls this, because another program may have changed the folder."""
-        self._indexes.clear()
+    def known(self, key: str, prompt: PromptFingerprint) -> list[Entry]:
+        """Does the same if the key's notes have been read already, and otherwise lists none."""
+        reading = self._indexes.get(key)
+        return reading.result().get(prompt.first_block, []) if reading and reading.done() else []
+
+    def forget_entries(self, key: str) -> None:
+        """Has a key's notes read again. A new worker calls this, since another program may have changed them."""
+        self._indexes.pop(key, None)
 
     async def is_intact(self, entry: Entry) -> bool:
         return entry.name in self._unfinished or await asyncio.to_thread(self._store.is_intact, entry.name)

@@ -68,6 +68,10 @@ class SlotSaver:
     async def count_tokens(self, request: Request) -> int | None:
         return await self._upstream.count_tokens(request, self.layout.pool_tokens)
 
+    def known_entries(self, prompt: PromptFingerprint) -> list[Entry]:
+        """Does as `related` does, but never waits for the disk."""
+        return self._saved.known(self._key, prompt) if self.is_on else []
+
     async def related(self, prompt: PromptFingerprint) -> list[Entry]:
         """Lists the saved caches that this engine can restore, and that share any of the prompt's start."""
         return await self._saved.related(self._key, prompt)

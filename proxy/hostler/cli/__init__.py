@@ -15,6 +15,7 @@ from hostler_backends.models.info import ModelError
 
 from ..config import ConfigError
 from ..config.variables import read_variables, variables_file
+from ..pairing.store import PairingError
 from .arguments import parser
 
 __all__ = ["CommandError", "Unreachable", "main", "parser"]
@@ -40,7 +41,7 @@ def main() -> None:
         _read_environment(arguments)
         subcommand = import_module(f"{__name__}.{arguments.command}")
         sys.exit(subcommand.run(arguments))
-    except (CommandError, ConfigError, ModelError) as error:
+    except (CommandError, ConfigError, ModelError, PairingError) as error:
         sys.exit(f"hostler: {error}")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)

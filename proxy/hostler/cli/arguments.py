@@ -29,6 +29,7 @@ def parser() -> ArgumentParser:
     _add_inspect(commands)
     _add_pull(commands)
     _add_load_and_unload(commands)
+    _add_pair_and_join(commands)
     _add_caches(commands)
     _add_bench(commands)
     _add_status(commands)
@@ -85,6 +86,16 @@ def _add_load_and_unload(commands: _Commands) -> None:
     load.add_argument("model", metavar="MODEL")
     unload = _add_command(commands, "unload", "let a model's workers finish, and stop them", url=True)
     unload.add_argument("model", metavar="MODEL")
+
+
+def _add_pair_and_join(commands: _Commands) -> None:
+    pair = _add_command(commands, "pair", "let another machine use this one's models", url=True)
+    action = pair.add_mutually_exclusive_group()
+    action.add_argument("--list", action="store_true", help="show the paired machines")
+    action.add_argument("--revoke", metavar="NAME", help="end the pairing with a machine")
+    join = _add_command(commands, "join", "serve the models of the machine that printed a token", url=True)
+    join.add_argument("token", nargs="+", metavar="TOKEN", help="from `hostler pair` on the other machine")
+    join.add_argument("--name", metavar="NAME", help="what that machine is called here; default: its host name")
 
 
 def _add_caches(commands: _Commands) -> None:

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import httpx
 
 from ..config import ConfigError, Settings, load_settings
 from . import CommandError, Unreachable
+
+_NOTICE_SECONDS = 8
 
 
 class Remote:
@@ -56,6 +59,16 @@ class Remote:
             raise Unreachable(f"No Hostler answers at {self.url} ({error}). Start one, or give --url.") from None
         except (ValueError, KeyError, TypeError):
             raise CommandError(f"What answers at {self.url} is not Hostler. Give its address with --url.") from None
+
+    def wait_for_status(self, condition: Callable[[Any], bool]) -> Any:
+        """Returns the status once it meets a condition, or None if it doesn't within a few seconds."""
+        deadline = time.monotonic() + _NOTICE_SECONDS
+        while time.monotonic() < deadline:
+            status = self.call("GET", "/hostler/status")
+            if condition(status):
+                return status
+            time.sleep(0.1)
+        return None
 
     def get_when_reachable(self, path: str) -> Any:
         """Sends a GET, and retries for as long as nothing answers. So `--watch` and `--follow` outlast a restart."""

@@ -16,6 +16,7 @@ from .tables import console, table, text
 _REQUESTS_SHOWN = 5
 _MAX_NAMES_SHOWN = 20
 _WORKER_COLUMNS = ("WORKER", "MODEL", "FORMAT", "ENGINE", "STATE", "PID", "IN FLIGHT", "CONTEXT", "MEMORY")
+_MACHINE_COLUMNS = ("MACHINE", "KIND", "ADDRESS", "STATE", "IN FLIGHT", "OTHER CLIENTS", "LOADED")
 _REQUEST_COLUMNS = ("REQUEST", "WORKER", "OUTCOME", "QUEUE", "LOAD", "PREFILL", "DECODE", "TOKENS/S", "WHY THERE")
 
 
@@ -43,8 +44,11 @@ def run(arguments: Namespace) -> None:
 
 def _render(status: dict[str, Any], requests: list[dict[str, Any]]) -> RenderableType:
     parts: list[RenderableType] = []
-    if status["workers"]:
-        rows = [_worker_row(worker) for worker in status["workers"]]
+    machines = status.get("machines", ())
+    if len(machines) > 1:
+        parts += [table(_MACHINE_COLUMNS, map(_machine_row, machines), optional=("KIND", "ADDRESS")), ""]
+    if workers := _shown_workers(status):
+        rows = [_worker_row(worker) for worker in workers]
         parts.append(table(_WORKER_COLUMNS, rows, optional=("MODEL", "FORMAT", "PID")))
     else:
         parts.append(text("No worker is running."))
@@ -55,6 +59,26 @@ def _render(status: dict[str, Any], requests: list[dict[str, Any]]) -> Renderabl
         parts.append("")
         parts.append(table(_REQUEST_COLUMNS, rows, optional=("QUEUE", "LOAD", "WHY THERE")))
     return Group(*parts)
+
+
+def _shown_workers(status: dict[str, Any]) -> list[dict[str, Any]]:
+    """Leaves out the variants that another Hostler has not loaded, of which it may have many."""
+    workers = status["workers"]
+    return [
+        each for each in workers if each["engine"] != "server" or each["in_flight"] or each.get("loaded") is not False
+    ]
+
+
+def _machine_row(machine: dict[str, Any]) -> tuple[object, ...]:
+    return (
+        machine["name"],
+        machine["kind"],
+        machine["address"],
+        "down" if machine["problem"] else "up",
+        machine["in_flight"],
+        machine["other_clients"],
+        ", ".join(machine["loaded"]) or None,
+    )
 
 
 def _worker_row(worker: dict[str, Any]) -> tuple[object, ...]:
@@ -78,7 +102,7 @@ def _summary_lines(status: dict[str, Any]) -> list[str]:
     lines = [f"{reserved} of {budget} reserved; {status['queued']} request(s) queued."]
     if status.get("config_problem"):
         lines.append(f"The config was not reloaded: {status['config_problem']}")
-    loaded = {worker["model"] for worker in status["workers"]}
+    loaded = {worker["model"] for worker in _shown_workers(status)}
     not_loaded = [model["name"] for model in status["models"] if model["name"] not in loaded]
     if not_loaded:
         names = ", ".join(not_loaded[:_MAX_NAMES_SHOWN])
@@ -99,6 +123,11 @@ def _problem_lines(status: dict[str, Any]) -> list[str]:
         if server["problem"] and line not in lines:
             lines.append(line)
     server_lines = set(lines)
+    for machine in status.get("machines", ()):
+        if machine["kind"] == "paired" and machine["problem"]:
+            lines.append(f"The machine {machine['name']} {machine['problem']}.")
+    if status.get("pairing", {}).get("problem"):
+        lines.append(status["pairing"]["problem"])
     for model in status["models"]:
         for variant in model["variants"]:
             if variant["problem"] and variant["problem"] not in server_lines:

@@ -96,6 +96,7 @@ def _settings(file: Path, entries: Mapping[str, Value]) -> Settings:
         defaults=Tuning(**defaults),
         models={name: model_reader.model(name, value, defaults) for name, value in sections["models"].items()},
         servers=servers,
+        stated_defaults=frozenset(defaults),
         file=file,
         listen_place=entries["listen"].place if "listen" in entries else "listen",
     )

@@ -86,6 +86,7 @@ class Settings:
 
     version: Annotated[int, amounts.whole(1, 1000)] = FORMAT_VERSION
     listen: Annotated[Address, types.address] = Address("localhost", 7420)  # noqa: RUF009 - frozen
+    pair_listen: Annotated[Address, types.address] = Address("::", 7421)  # noqa: RUF009 - frozen
     memory: Annotated[int | Percent | None, amounts.budget] = None
     swap_after: Annotated[float, amounts.duration] = 10
     discover: Annotated[tuple[Path, ...] | None, types.folders] = ()
@@ -102,6 +103,7 @@ class Settings:
     defaults: Tuning = field(default_factory=Tuning)
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
     servers: Mapping[str, ServerSettings] = field(default_factory=dict)
+    stated_defaults: frozenset[str] = frozenset()  # The keys under `defaults`.
     file: Path | None = None
     listen_place: str = "listen"  # The file, line and key, for messages.
 

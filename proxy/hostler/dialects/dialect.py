@@ -73,6 +73,7 @@ class ViewContext:
     catalog: Catalog
     running: Sequence[Worker]
     name: str  # The model that the path or the body asks about, if any.
+    is_for_hostler: bool = False
 
 
 @dataclass(frozen=True)

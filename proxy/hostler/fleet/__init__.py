@@ -2,6 +2,6 @@
 
 from .fleet import Fleet
 from .states import FAILURES, End, State, Worker
-from .tickets import Grant, Ticket
+from .tickets import Estimate, Grant, Ticket
 
-__all__ = ["FAILURES", "End", "Fleet", "Grant", "State", "Ticket", "Worker"]
+__all__ = ["FAILURES", "End", "Estimate", "Fleet", "Grant", "State", "Ticket", "Worker"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..errors import HostlerError
 from .states import Worker, WorkerGroup
-from .tickets import Grant, Waiter
+from .tickets import Estimate, Grant, Waiter
 
 
 @dataclass(slots=True)
@@ -21,6 +21,23 @@ class Reject:
 
     waiter: Waiter
     error: HostlerError
+
+
+@dataclass(slots=True)
+class Predict:
+    """Note what is expected for a request that has to wait, for its record."""
+
+    waiter: Waiter
+    group: WorkerGroup
+    estimate: Estimate
+
+
+@dataclass(slots=True)
+class Regret:
+    """Note that a request loses so many seconds because this variant is not loaded."""
+
+    group: WorkerGroup
+    seconds: float
 
 
 @dataclass(slots=True)
@@ -51,4 +68,4 @@ class Wake:
     at: float
 
 
-Action = Admit | Reject | Start | Drain | Stop | Wake
+Action = Admit | Reject | Predict | Regret | Start | Drain | Stop | Wake

@@ -4,6 +4,7 @@ The scheduler changes nothing in the fleet, so each decision looks here for what
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -44,6 +45,7 @@ class Draft:
         self.start_requests: list[StartRequest] = []
         self.reservations: dict[Waiter, Worker] = {}  # Each worker is kept for a request that needs it alone.
         self.promised: dict[WorkerGroup, int] = {}  # How many requests wait for workers that will soon be ready.
+        self.waiting_for: defaultdict[WorkerGroup, int] = defaultdict(int)  # How many others wait for each group.
         self.full: set[tuple[WorkerGroup, ...]] = set()  # The sets of groups that have had no room for a request.
         self._admitted: dict[Worker, int] = {}
 
@@ -55,8 +57,18 @@ class Draft:
         """Returns how many requests a worker will have."""
         return worker.in_flight + self._admitted.get(worker, 0)
 
-    def has_room(self, worker: Worker) -> bool:
-        return worker.concurrency is None or self.load(worker) < worker.concurrency
+    def has_room(self, worker: Worker, alone: bool) -> bool:
+        """Says whether a worker can take one more request. Nobody joins one that must be alone, or waits to be."""
+        if worker.exclusive or (self.reservations and worker in self.reservations.values()):
+            return False
+        limit = 1 if alone else worker.concurrency
+        return limit is None or self.load(worker) < limit
+
+    def neighbours(self, group: WorkerGroup) -> int:
+        """Returns how many requests will share a machine with one more of this group's."""
+        if group.variant.managed:
+            return sum(self.load(worker) for other in self.snapshot.groups for worker in other.workers)
+        return sum(self.load(worker) + (worker.far.neighbours if worker.far else 0) for worker in group.workers)
 
     def is_due(self, moment: float) -> bool:
         """Says whether a moment has come. If it hasn't, the plan will ask to be made again then."""
@@ -72,23 +84,25 @@ class Draft:
         """Returns how many workers a group has, with those that this plan has asked for."""
         return len(group.workers) + self.starts_requested(group)
 
-    def request_start(self, group: WorkerGroup, waiting_since: float | None, not_before: float) -> bool:
-        """Asks for one more worker of a group, if it may have one, and says whether it did."""
+    def may_add_worker(self, group: WorkerGroup) -> bool:
+        """Says whether a group may have one more worker, once any backoff is over."""
         variant = group.variant
         if not variant.managed or self.planned_size(group) >= variant.settings.replicas:
             return False
-        if not self.is_due(not_before):
-            return False
-        has_a_worker = any(worker.state in _READY_OR_SOON for worker in group.workers)
-        if has_a_worker or self.starts_requested(group):
+        if self._has_worker(group):
             # A further replica takes only memory that is free.
-            waiting_since = None
-            if variant.footprint.each > self.snapshot.budget - reserved_bytes(self.snapshot.groups):
-                return False
-        elif self.pinned_memory_error(group):
+            return variant.footprint.each <= self.snapshot.budget - reserved_bytes(self.snapshot.groups)
+        return self.pinned_memory_error(group) is None
+
+    def request_start(self, group: WorkerGroup, waiting_since: float | None, not_before: float) -> bool:
+        """Asks for one more worker of a group, if it may have one, and says whether it did."""
+        if not (self.may_add_worker(group) and self.is_due(not_before)):
             return False
-        self.start_requests.append(StartRequest(group, waiting_since))
+        self.start_requests.append(StartRequest(group, None if self._has_worker(group) else waiting_since))
         return True
+
+    def _has_worker(self, group: WorkerGroup) -> bool:
+        return any(worker.state in _READY_OR_SOON for worker in group.workers) or self.starts_requested(group) > 0
 
     def pinned_memory_error(self, group: WorkerGroup) -> HostlerError | None:
         """Returns the error for a variant that can't start even if every worker that may be evicted is."""

@@ -12,18 +12,21 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from hostler_backends.engines.adapter import Program
+from hostler_backends.engines.peer import Peer
 
 from ..caches import PromptCache, SavedCaches
 from ..config import Settings
 from ..errors import unavailable
 from ..upstream.activity import OpenRequest
 from ..upstream.connection import Stuck
+from ..upstream.feed import Report
 from ..upstream.upstream import Upstream
 from ..variants import AnyVariant, Variant
-from .actions import Admit, Drain, Reject, Start, Stop, Wake
+from .actions import Admit, Drain, Predict, Regret, Reject, Start, Stop, Wake
 from .draft import Snapshot, reserved_bytes
 from .failures import STRIKES, count_strike, end_of, record_fault
 from .lease import Lease
+from .peers import Peers
 from .process_supervisor import ProcessSupervisor
 from .queue import Queue
 from .room import surplus
@@ -32,7 +35,7 @@ from .scheduler import plan
 from .server_supervisor import ServerSupervisor
 from .states import SERVING, End, State, Worker, WorkerGroup
 from .supervisor import Fault, Supervisor
-from .tickets import Grant, Ticket, Waiter
+from .tickets import Grant, Prediction, Ticket, Waiter
 from .watchdog import Watchdog
 
 log = logging.getLogger("hostler")
@@ -52,6 +55,7 @@ class Fleet:
         self._observer = observer
         self._roster = Roster()
         self._queue = Queue()
+        self._peers = Peers(self._roster.workers)
         self._supervisors: dict[Worker, Supervisor] = {}
         self._watchdogs: dict[Worker, Watchdog] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -59,12 +63,20 @@ class Fleet:
         self.workers = self._roster.workers
         self.speeds = self._roster.speeds
         self.waiters = self._queue.waiters
+        self.groups_of = self._roster.groups_of
         self.saved_caches = SavedCaches()
+        # Each event counts as a change, and sets `changed`, for those who tell others how the fleet is.
+        self.changes = 0
+        self.changed = asyncio.Event()
         self.configure(settings, budget_bytes)
 
     @property
     def reserved_bytes(self) -> int:
         return reserved_bytes(self._roster.active)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.waiters, self._roster.active, self.budget_bytes, self._settings.swap_after)
 
     @property
     def busy(self) -> bool:
@@ -116,7 +128,9 @@ class Fleet:
 
     def _follow_server(self, group: WorkerGroup, is_up: bool) -> None:
         worker = group.workers[0] if group.workers else self._add_worker(group, State.DOWN)
-        if not is_up or worker.state is State.DOWN:
+        if is_up and isinstance(group.variant.adapter, Peer):
+            self._peers.update(worker)
+        elif not is_up or worker.state is State.DOWN:
             worker.strikes = 0
             worker.become(State.READY if is_up else State.DOWN)
 
@@ -128,8 +142,9 @@ class Fleet:
         if running:
             worker = running[0]
         else:
-            worker = (await self.acquire(Ticket(time.monotonic(), variants))).worker
-            self.release(worker, succeeded=None)
+            grant = await self.acquire(Ticket(time.monotonic(), variants))
+            self.release(grant, succeeded=None)
+            worker = grant.worker
         worker.last_used = time.monotonic()
         worker.keep_alive = keep_alive
         self._replan()
@@ -183,11 +198,13 @@ class Fleet:
                 self._replan()
             elif outcome.exception() is None:
                 # It was admitted in the same instant.
-                self.release(outcome.result().worker, succeeded=None)
+                self.release(outcome.result(), succeeded=None)
             raise
 
-    def release(self, worker: Worker, succeeded: bool | None) -> None:
+    def release(self, grant: Grant, succeeded: bool | None) -> None:
         """Ends a request on a worker. `succeeded` is None if the request says nothing about the worker."""
+        worker = grant.worker
+        worker.grants.remove(grant)
         worker.in_flight -= 1
         worker.exclusive = False
         worker.last_used = time.monotonic()
@@ -211,6 +228,7 @@ class Fleet:
     def equipped(self, worker: Worker, concurrency: int, cache: PromptCache) -> None:
         worker.reported_concurrency = concurrency
         worker.cache = cache
+        worker.group.last_cache = cache
 
     def became_ready(self, worker: Worker) -> None:
         if worker.state is not State.STARTING:
@@ -224,6 +242,7 @@ class Fleet:
         group = worker.group
         group.start_error = None
         group.lost_loads = 0
+        group.forgone_seconds = 0
         group.speed.note_load(now - worker.started_at)
         # From now on it is replaced if it crashes.
         group.wanted = max(group.wanted, sum(1 for other in group.workers if other.ready_at is not None))
@@ -295,17 +314,31 @@ class Fleet:
                 worker.become(State.FAILING)
         self._replan()
 
+    def heard_of_peer(self, machine: str, news: Report | str) -> None:
+        """Takes another Hostler's report, or the words for why there is none."""
+        self._peers.take(machine, news)
+        # This counts as no change, or two Hostlers that follow each other would set off each other's reports for ever.
+        self._plan_and_act()
+
     # Carrying plans out
 
     def _replan(self) -> None:
+        self.changes += 1
+        self.changed.set()
+        self._plan_and_act()
+
+    def _plan_and_act(self) -> None:
         now = time.monotonic()
-        snapshot = Snapshot(self.waiters, self._roster.active, self.budget_bytes, self._settings.swap_after)
-        for action in plan(snapshot, now):
+        for action in plan(self.snapshot, now):
             match action:
                 case Admit(waiter, grant):
                     self._admit(waiter, grant, now)
                 case Reject(waiter, error):
                     self._queue.reject(waiter, error)
+                case Predict(waiter, group, estimate):
+                    waiter.prediction = Prediction(group, estimate)
+                case Regret(group, seconds):
+                    group.forgone_seconds += seconds
                 case Start(group):
                     self._start(group)
                 case Drain(worker):
@@ -319,6 +352,7 @@ class Fleet:
 
     def _admit(self, waiter: Waiter, grant: Grant, now: float) -> None:
         worker = grant.worker
+        worker.grants.append(grant)
         worker.in_flight += 1
         worker.exclusive = waiter.ticket.alone
         worker.keep_alive = waiter.ticket.keep_alive

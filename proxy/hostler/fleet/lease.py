@@ -3,7 +3,6 @@
 from typing import Protocol
 
 from ..errors import Culprit, HostlerError
-from .states import Worker
 from .tickets import Grant, Ticket
 
 
@@ -12,7 +11,7 @@ class Lender(Protocol):
 
     async def acquire(self, ticket: Ticket) -> Grant: ...
 
-    def release(self, worker: Worker, succeeded: bool | None) -> None: ...
+    def release(self, grant: Grant, succeeded: bool | None) -> None: ...
 
 
 class Lease:
@@ -24,7 +23,7 @@ class Lease:
 
     async def __aenter__(self) -> Grant:
         grant = await self._fleet.acquire(self._ticket)
-        self._worker = grant.worker
+        self._grant = grant
         return grant
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -34,4 +33,4 @@ class Lease:
             succeeded = True
         elif isinstance(error, HostlerError) and error.culprit is Culprit.WORKER:
             succeeded = False
-        self._fleet.release(self._worker, succeeded)
+        self._fleet.release(self._grant, succeeded)

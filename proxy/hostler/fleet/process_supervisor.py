@@ -212,7 +212,7 @@ class ProcessSupervisor:
         with suppress(Broken):
             concurrency = await EngineApi(upstream.client.ask).concurrency() or concurrency
         key = await asyncio.to_thread(engine.cache_key, environment(self._worker.variant.settings))
-        self._saved.forget_entries()
+        self._saved.forget_entries(key)
         saver = SlotSaver(self._saved, engine, engine.cache_layout(concurrency), upstream, folder, key)
         self._fleet.equipped(self._worker, concurrency, PromptCache(saver))
 

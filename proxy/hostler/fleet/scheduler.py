@@ -3,12 +3,14 @@
 The fleet calls `plan` after every event, and carries the actions out. A plan has three steps.
 
 1. Place each waiting request, in order of arrival (placement.py):
-   - A conversation goes to the worker that holds its cache. If that one is full, it waits for as long as reading its
-     prompt again would take.
-   - Any other request goes to the best variant: a running one before one that is starting or cold, and among those
-     the preferred or the fastest. Within a variant it goes to the least loaded worker.
-   - If the best variant is full or cold, a worker of it is asked for, up to its `replicas`. Failing that, the request
-     spills onto other variants that are already there. A model is never loaded a second way for overflow.
+   - Each place where it could run has one cost, which is when it would finish there (options.py): the wait for a slot
+     or for memory, a load and what that would evict, the prefill that isn't cached there, and decoding. It goes to the
+     cheapest, and waits if that is one that it must wait for.
+   - A new conversation keeps to what is preferred, unless it would have to wait there. On one machine that is a running
+     variant before one that is starting or cold, and among those the first in `prefer` or the fastest. Among machines
+     it is the one with the first variant in the model's `prefer` list, if the model has such a list.
+   - If a variant's workers are full, another is asked for, up to its `replicas`. A model is never loaded a second way
+     on one machine for overflow.
    - A failing worker gets one trial request when its backoff is over, and any request that no other worker is left
      for. A request that nothing could serve is rejected.
 2. Tend each variant's workers. Those that have drained or been idle for too long stop, and workers are asked for

@@ -1,5 +1,8 @@
 """The supervisor of a model on an attached server, which Hostler can neither start nor stop."""
 
+from hostler_backends.engines.peer import Peer
+
+from ..speeds import Speed
 from ..upstream.activity import Activity
 from ..upstream.client import Client
 from ..upstream.upstream import Upstream
@@ -15,13 +18,15 @@ class ServerSupervisor:
     def __init__(self, worker: Worker, server: Server, fleet: Reports) -> None:
         self._worker = worker
         self._fleet = fleet
-        self._client = Client(server.base_url, api_key=server.settings.api_key)
+        self._client = Client(server.base_url, api_key=server.settings.api_key, pin=server.pin)
 
     def start(self) -> None:
         worker = self._worker
         # A llama-server sends nothing for a request until it has a slot.
         has_own_queue = worker.concurrency is None and not worker.variant.adapter.counts_each_token
-        activity = Activity(worker.group.speed, has_own_queue=has_own_queue)
+        # Another Hostler measures its own speeds, without the time that a request spends in its queue.
+        speed = Speed() if isinstance(worker.variant.adapter, Peer) else worker.group.speed
+        activity = Activity(speed, has_own_queue=has_own_queue)
         upstream = Upstream(worker.id, self._client, worker.variant.adapter, activity)
         self._fleet.connected(worker, upstream)
 

@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
-from ..caches import PromptCache
+from ..caches import PromptCache, PromptFingerprint
 from ..errors import HostlerError
 from ..speeds import Speed
+from ..upstream.feed import FarState
 from ..upstream.upstream import Upstream
 from ..variants import Variant
+
+if TYPE_CHECKING:
+    from .tickets import Grant
 
 
 class State(StrEnum):
@@ -66,6 +71,12 @@ class WorkerGroup:
     lost_loads: int = 0  # The starts in a row that died, perhaps by chance, and were made again at once.
     drained_at: float = 0  # When one of its workers last had to leave.
     retired: bool = False  # The catalog no longer has the variant.
+    forgone_seconds: float = 0  # What requests have lost on slower machines since it was last loaded.
+    last_cache: PromptCache | None = None  # That of its latest worker, which knows what is on the disk.
+
+    def saved_bytes(self, prompt: PromptFingerprint) -> int:
+        """Returns how much of a prompt is in a saved cache of the same conversation."""
+        return self.last_cache.saved_match(prompt) if self.last_cache else 0
 
     @property
     def staying(self) -> int:
@@ -88,6 +99,9 @@ class Worker:
     started_at: float = 0
     ready_at: float | None = None
     in_flight: int = 0
+    grants: list["Grant"] = field(default_factory=list, repr=False)  # Those of the requests in flight.
+    far: FarState | None = None  # How it is, if it is a variant of another Hostler that has said so.
+    absence: str | None = None  # Why that Hostler is down, in a whole sentence.
     exclusive: bool = False  # Its one request needs it alone.
     keep_alive: float | None = None  # What its last request asked for in place of `idle_unload`.
     strikes: int = 0  # Failed requests in a row.
@@ -112,9 +126,10 @@ class Worker:
     def concurrency(self) -> int | None:
         """How many requests it may have at once. None means no limit."""
         configured = self.variant.concurrency
-        if configured and self.reported_concurrency:
-            return min(configured, self.reported_concurrency)
-        return configured
+        reported = self.far.slots if self.far else self.reported_concurrency
+        if configured and reported:
+            return min(configured, reported)
+        return configured or reported
 
     @property
     def idle_until(self) -> float:

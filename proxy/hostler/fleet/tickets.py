@@ -19,13 +19,39 @@ class Ticket(Struct, frozen=True):
     fingerprint: PromptFingerprint | None = None
     alone: bool = False  # It needs a worker that has no other request.
     keep_alive: float | None = None
+    size: int = 0  # The bytes of its body, which stand for its prompt if it has no fingerprint.
+    token_limit: int | None = None
+    peer: str = ""  # The Hostler that has forwarded it, if one has.
 
 
-class Grant(Struct, frozen=True):
+class Estimate(Struct, frozen=True, gc=False):
+    """The seconds that a try is expected to take, by its phases."""
+
+    queue: float = 0
+    load: float = 0
+    prefill: float = 0
+    decode: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.queue + self.load + self.prefill + self.decode
+
+
+class Grant(Struct, frozen=True, eq=False):
     """The scheduler's answer to a ticket."""
 
     worker: Worker
     reason: str  # Why this worker, in words for the request's record.
+    estimate: Estimate
+    expected_end: float
+    peer: str
+
+
+class Prediction(Struct, frozen=True):
+    """Where a request that had to wait was first expected to run, and how long that would take."""
+
+    group: WorkerGroup
+    estimate: Estimate
 
 
 @dataclass(eq=False, slots=True)
@@ -34,3 +60,9 @@ class Waiter:
 
     ticket: Ticket
     groups: tuple[WorkerGroup, ...]
+    prediction: Prediction | None = None
+
+    @property
+    def group(self) -> WorkerGroup:
+        """The group that it is taken to be waiting for."""
+        return self.prediction.group if self.prediction else self.groups[0]

@@ -36,15 +36,13 @@ class Assembly:
         """Builds the catalog. It reads files, so keep it off the event loop."""
         models = {}
         for name, configured in self.settings.models.items():
-            variants = [self._configured_variant(name, settings) for settings in configured.variants]
+            variants = [each for settings in configured.variants for each in self._configured_variants(name, settings)]
             models[name] = Model(name, _ranked(variants, configured.prefer), configured.aliases)
         # A name in the config hides the same name on the disk or on a server.
         taken = {name.casefold() for model in models.values() for name in (model.name, *model.aliases)}
         discovered, skipped = self._discover(taken)
         models |= discovered
-        for name, remote in listed_variants(self.settings, self.listings).items():
-            if name.casefold() not in taken:
-                models[name] = _with_remote_variants(models.get(name, Model(name, ())), remote)
+        self._add_remote_variants(models, taken)
         fitted = self.budget.fit([variant for model in models.values() for variant in model.variants])
         for name, model in models.items():
             models[name] = replace(model, variants=tuple(fitted[variant] for variant in model.variants))
@@ -53,6 +51,40 @@ class Assembly:
     @cached_property
     def _speculation(self) -> SpeculationChooser:
         return SpeculationChooser(self.download_failures)
+
+    def _add_remote_variants(self, models: dict[str, Model], taken: set[str]) -> None:
+        """Adds what the other machines have. A paired one's builds join even a configured model of the same name."""
+        names = {name.casefold(): name for name in models}
+        for far_name, remote in listed_variants(self.settings, self.listings).items():
+            paired = [variant for variant in remote if self.listings[variant.machine].pin]
+            name = far_name if far_name in models or not paired else names.get(far_name.casefold(), far_name)
+            configured = self.settings.models.get(name)
+            if name.casefold() in taken and not (configured and paired):
+                continue
+            added = [
+                self._joining(name, each) if each in paired else each for each in (paired if configured else remote)
+            ]
+            model = models.get(name, Model(name, ()))
+            if configured:
+                models[name] = replace(model, variants=_ranked([*model.variants, *added], configured.prefer))
+            else:
+                models[name] = _with_remote_variants(model, added)
+
+    def _joining(self, name: str, variant: AnyVariant) -> AnyVariant:
+        """Returns a paired machine's variant as one of this model's.
+
+        Unless `resume` says otherwise, any variant may finish its replies, because its own is gone with the machine.
+        """
+        stated = self.settings.defaults.resume if "resume" in self.settings.stated_defaults else None
+        for own in self.settings.models[name].variants if name in self.settings.models else ():
+            if "resume" in own.inherited or own.resume != self.settings.defaults.resume:
+                stated = own.resume
+        return replace(variant, model=name, settings=replace(variant.settings, resume=stated or "any_variant"))
+
+    def _configured_variants(self, name: str, settings: VariantSettings) -> list[AnyVariant]:
+        if settings.server:
+            return on_server(name, settings, settings.server, self.settings, self.listings)
+        return [self._configured_variant(name, settings)]
 
     def _configured_variant(self, name: str, settings: VariantSettings) -> AnyVariant:
         variant = self._speculation.apply(self._read_variant(name, settings))
@@ -68,8 +100,6 @@ class Assembly:
     def _read_variant(self, name: str, settings: VariantSettings) -> AnyVariant:
         if settings.command:
             return from_command(name, settings, settings.command)
-        if settings.server:
-            return on_server(name, settings, settings.server, self.settings, self.listings)
         source = settings.source
         path = source.downloaded() if isinstance(source, Repo) else source
         problem = f"{source} has not been downloaded yet."
@@ -137,8 +167,9 @@ def _ranked(variants: Sequence[AnyVariant], prefer: Sequence[str] = ()) -> tuple
         format_position = formats.index(variant.format) if variant.format in formats else len(formats)
         places.append((format_position, position))
     ranks = sorted(set(places))
+    by_speed = "fastest" in prefer
     ranked = [
-        replace(variant, rank=ranks.index(place), by_speed="fastest" in prefer)
+        replace(variant, rank=ranks.index(place), by_speed=by_speed, is_ranked_by_user=bool(prefer) and not by_speed)
         for variant, place in zip(variants, places, strict=True)
     ]
     return tuple(sorted(ranked, key=lambda variant: variant.rank))

@@ -3,7 +3,7 @@
 from ..upstream.upstream import Sender
 from .attempt import Sink
 from .calls import Call, Count, Load
-from .meter import Meter
+from .meter import Meter, OpenMeters
 from .relay import Relay
 
-__all__ = ["Call", "Count", "Load", "Meter", "Relay", "Sender", "Sink"]
+__all__ = ["Call", "Count", "Load", "Meter", "OpenMeters", "Relay", "Sender", "Sink"]

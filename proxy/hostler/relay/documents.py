@@ -39,20 +39,31 @@ class Documents:
         self._sender = sender
         self._sink = sink
         self._meter = meter
+        self._machines: set[str] = set()  # Those that could run the current try.
 
     async def candidates(self, selection: Selection) -> list[Variant]:
         return await long_enough(selection.able_to(self._request.needs), self._request)
 
     async def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
-        keep_alive = self._request.keep_alive
-        return Ticket(self._meter.arrived, variants, state.avoided_workers, alone=state.alone, keep_alive=keep_alive)
+        self._machines = {variant.machine for variant in variants}
+        return Ticket(
+            arrived=self._meter.arrived,
+            variants=variants,
+            avoided_workers=state.avoided_workers,
+            alone=state.alone,
+            keep_alive=self._request.keep_alive,
+            size=self._request.size,
+            token_limit=0,
+            peer=self._sender.peer,
+        )
 
     async def run(self, worker: Worker, state: RetryState) -> None:
         self.usage = None
         self._sink.begin(worker)
         vector_bytes = 0
         for number, batch in enumerate(await offload(self._request.size, _batches, self._request)):
-            with Exchange(worker.upstream, batch, self._sender) as exchange:
+            with Exchange(worker.upstream, batch, self._sender, can_move=lambda: len(self._machines) > 1) as exchange:
+                self._meter.on_worker = exchange.open
                 (chunk,) = await exchange.read()
             vector_bytes += len(chunk.members.get("data", b""))
             if vector_bytes > _MAX_VECTOR_BYTES:

@@ -1,6 +1,7 @@
 """The attempt that reads a worker's reply as chunks and passes them to the sink. This is the path of every token."""
 
 import time
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -40,6 +41,8 @@ class Generation:
         self._seen = seen
         self._fingerprint: PromptFingerprint | None = None
         self._has_tried = False
+        self._variants: list[Variant] = []  # Those that could run the current try.
+        self._has_selector = False
 
     @property
     def committed(self) -> bool:
@@ -52,11 +55,13 @@ class Generation:
 
     async def candidates(self, selection: Selection) -> list[Variant]:
         variants = selection.able_to(self._request.needs)
+        self._has_selector = selection.has_selector
         if self.committed:
             return self._transcript.resume_candidates(variants, selection.has_selector)
         return await long_enough(variants, self._request)
 
     async def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
+        self._variants = variants
         if self._fingerprint is None and self._is_worth_a_fingerprint(variants):
             self._fingerprint = await offload(self._request.size, PromptFingerprint.of, self._request)
         return Ticket(
@@ -66,6 +71,9 @@ class Generation:
             fingerprint=self._fingerprint,
             alone=state.alone or all(variant.adapter.needs_worker_alone(self._request) for variant in variants),
             keep_alive=self._request.keep_alive,
+            size=self._request.size,
+            token_limit=self._request.token_limit,
+            peer=self._sender.peer,
         )
 
     def _is_worth_a_fingerprint(self, variants: list[Variant]) -> bool:
@@ -110,7 +118,9 @@ class Generation:
     async def _pass_reply_on(self, worker: Worker, request: Request, slot: SlotUse, splice: Splice | None) -> None:
         sink = self._sink
         held_calls = HeldCalls() if self._holds_calls(worker.variant) else None
-        with Exchange(worker.upstream, request, self._sender, slot.number) as exchange:
+        can_move = partial(self._can_leave, worker.variant.machine)
+        with Exchange(worker.upstream, request, self._sender, slot.number, can_move) as exchange:
+            self._meter.on_worker = exchange.open
             while chunks := await exchange.read():
                 slot.answered = True
                 slot.reply_room -= len(chunks)
@@ -128,6 +138,15 @@ class Generation:
                 await sink.write(chunks)
                 if slot.reply_room <= 0:
                     await worker.cache.grow(slot)
+
+    def _can_leave(self, machine: str) -> bool:
+        """Says whether another machine could take the request over now."""
+        variants = self._variants
+        if self.committed:
+            variants = (
+                [] if self._transcript.obstacle else self._transcript.resume_candidates(variants, self._has_selector)
+            )
+        return any(variant.machine != machine for variant in variants)
 
     def _holds_calls(self, variant: Variant) -> bool:
         """Says whether tool calls are held back. A reply with several choices could not be resumed anyway."""

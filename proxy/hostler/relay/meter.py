@@ -1,6 +1,7 @@
 """Times one request while it runs, and makes its record at the end."""
 
 import time
+from collections.abc import Sequence
 
 from hostler_backends.protocol.chunks import Chunk
 from hostler_backends.protocol.request import Json
@@ -8,8 +9,12 @@ from hostler_backends.protocol.usage import cached_tokens, token_count
 
 from ..caches import CacheReport
 from ..errors import HostlerError
-from ..fleet import Grant
+from ..fleet import Grant, State
+from ..fleet.costs import load_seconds
+from ..fleet.states import WorkerGroup
 from ..records import RequestRecord, Tokens, Try
+from ..upstream.activity import OpenRequest
+from ..upstream.feed import Progress
 
 _LONGEST_CODE = 40  # A worker's own error code is passed on, and may be any text.
 
@@ -17,13 +22,16 @@ _LONGEST_CODE = 40  # A worker's own error code is passed on, and may be any tex
 class Meter:
     """The stopwatch of one request. It only watches: nothing that the client gets depends on it."""
 
-    def __init__(self, api: str, request_id: str) -> None:
+    def __init__(self, api: str, request_id: str, peer: str = "") -> None:
         self.arrived = time.monotonic()
+        self.request_id = request_id
+        self.peer = peer  # The Hostler that has forwarded the request, if one has.
+        self.waiting_for: Sequence[WorkerGroup] = ()  # The groups that could serve it, while it has no worker.
+        self.on_worker: OpenRequest | None = None  # Its current try, once that has been sent.
         self.model = ""  # The name in the catalog, once the relay has looked it up.
         self.is_listed = True
         self.cache: CacheReport | None = None
         self._api = api
-        self._request_id = request_id
         self._tries: list[Try] = []
         self._waiting = 0.0
         self._loading = 0.0
@@ -39,7 +47,10 @@ class Meter:
     def begin_try(self, grant: Grant, asked_at: float, resumes: bool) -> None:
         """Notes that the request has got the worker that it asked for at `asked_at`."""
         worker = grant.worker
-        self._tries.append(Try(worker.id, worker.variant.format, grant.reason, resumes))
+        variant = worker.variant
+        self.waiting_for = ()
+        self.on_worker = None
+        self._tries.append(Try(worker.id, variant.machine, variant.format, grant.reason, resumes, grant.estimate))
         self._waiting += time.monotonic() - asked_at
         if worker.ready_at is not None and worker.ready_at > asked_at:
             self._loading += worker.ready_at - max(worker.started_at, asked_at)
@@ -62,6 +73,21 @@ class Meter:
             if chunk.usage:
                 self._usage = chunk.usage
 
+    def progress(self) -> Progress:
+        """Says what is happening to the request now."""
+        for group in self.waiting_for:
+            for worker in group.workers:
+                if worker.state is State.STARTING:
+                    expected = load_seconds(group)
+                    share = (time.monotonic() - worker.started_at) / expected if expected else 1
+                    return Progress("load", share if share < 1 else None)
+        request = self.on_worker
+        if self.waiting_for or request is None:
+            return Progress("queue")
+        if self._output_chunks and not request.unread_tokens:
+            return Progress("decode")
+        return Progress(request.far_phase or "prefill", request.share)
+
     def record(self, error: HostlerError | None, client_left: bool = False) -> RequestRecord:
         duration = time.monotonic() - self.arrived
         outcome = "ok"
@@ -71,7 +97,7 @@ class Meter:
             outcome = error.culprit
         tokens = self._tokens()
         return RequestRecord(
-            id=self._request_id,
+            id=self.request_id,
             api=self._api,
             model=self.model,
             is_listed=self.is_listed,
@@ -106,3 +132,7 @@ class Meter:
         last_token_at = self._last_choice_at if count > self._output_chunks else self._last_output_at
         seconds = last_token_at - self._first_output_at
         return (count - 1) / seconds if count > 1 and seconds > 0 else None
+
+
+OpenMeters = set[Meter]
+"""The meters of the requests that have not ended."""

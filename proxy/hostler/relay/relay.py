@@ -32,28 +32,29 @@ class Relay:
     async def run(self, call: Call, sender: Sender, sink: Sink, meter: Meter) -> None:
         """Answers one call into the sink, or raises the error for the client."""
         if isinstance(call, Load):
-            await self._load(call, meter)
+            await self._load(call, sender, meter)
             await sink.finish(None)
         elif isinstance(call, Count):
-            await sink.finish({"prompt_tokens": await self._count(call.request, meter)})
+            await sink.finish({"prompt_tokens": await self._count(call.request, sender, meter)})
         else:
             if call.images_optional:
-                call = text_only_fallback(call, await self._select(call.model, meter))
+                call = text_only_fallback(call, await self._select(call.model, sender, meter))
             attempt: Attempt
             if call.kind in GENERATING:
                 attempt = Generation(call, sender, sink, meter, self._conversations)
             else:
                 attempt = Documents(call, sender, sink, meter)
-            await self._try_until_done(call.model, attempt, meter)
+            await self._try_until_done(call.model, attempt, sender, meter)
             await sink.finish(attempt.usage)
 
-    async def _try_until_done(self, name: str, attempt: Attempt, meter: Meter) -> None:
+    async def _try_until_done(self, name: str, attempt: Attempt, sender: Sender, meter: Meter) -> None:
         state = FIRST_TRY
         while True:
             # The name is looked up for each try, because the catalog may have changed.
-            selection = await self._select(name, meter)
+            selection = await self._select(name, sender, meter)
             variants = variants_to_try(state, await attempt.candidates(selection))
             ticket = await attempt.ticket(variants, state)
+            meter.waiting_for = self._fleet.groups_of(variants)
             worker = None
             asked_at = time.monotonic()
             try:
@@ -67,23 +68,23 @@ class Relay:
                     return
                 state = next_try(state, attempt.failure(error, worker))
 
-    async def _load(self, load: Load, meter: Meter) -> None:
-        selection = await self._select(load.model, meter)
+    async def _load(self, load: Load, sender: Sender, meter: Meter) -> None:
+        selection = await self._select(load.model, sender, meter)
         if load.keep_alive == 0:
             await self._fleet.unload(selection.variants)
         else:
             await self._fleet.load(selection.able_to(frozenset()), load.keep_alive)
 
-    async def _count(self, request: Request, meter: Meter) -> int:
-        selection = await self._select(request.model, meter)
+    async def _count(self, request: Request, sender: Sender, meter: Meter) -> int:
+        selection = await self._select(request.model, sender, meter)
         # Counts come in bursts, and would push the real requests out of the list.
         meter.is_listed = False
         return await count_tokens(text_only_fallback(request, selection), self._fleet.running(selection.variants))
 
-    async def _select(self, name: str, meter: Meter) -> Selection:
+    async def _select(self, name: str, sender: Sender, meter: Meter) -> Selection:
         selection = await self._inventory.select(name)
         meter.model = selection.model.name
-        return selection
+        return selection.for_peer(sender.variant_id) if sender.peer else selection
 
 
 def text_only_fallback(request: Request, selection: Selection) -> Request:

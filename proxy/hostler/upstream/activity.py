@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -42,8 +42,15 @@ class OpenRequest:
     number: int = 0  # Its place among all that the worker has been sent.
     opened_at: float = 0
     progress: int = 0  # It rises with each event, prefill report and keepalive comment.
-    began_alone: bool = False  # No other request was open when it began.
+    first_neighbours: int = 0  # The other requests that were open when it began.
     awaited: bool = True  # It is False while Hostler isn't reading, such as when its own client has stopped.
+    share: float | None = None  # How much of its prompt has been read, or of a far load done, if the worker says.
+    # The rest is for a request to another Hostler.
+    id: str = ""
+    can_move: Callable[[], bool] | None = None  # Says whether another machine could take it over now.
+    far_phase: str | None = None
+    known_at: float = 0  # When that Hostler last showed that it has the request.
+    progress_at_report: int = 0
 
 
 @dataclass(eq=False)
@@ -63,7 +70,7 @@ class Activity:
         self.sent += 1
         request.number = self.sent
         request.opened_at = time.monotonic()
-        request.began_alone = not self.open_requests
+        request.first_neighbours = len(self.open_requests)
         self.open_requests.add(request)
 
     @contextmanager
@@ -88,7 +95,7 @@ class Activity:
 
     def is_alone(self, request: OpenRequest) -> bool:
         """Says whether a request has had the worker to itself so far."""
-        return request.began_alone and request.number == self.sent
+        return not request.first_neighbours and request.number == self.sent
 
     def measure(
         self, request: OpenRequest, prefilled: int, prefill_seconds: float, generated: int, decode_seconds: float
@@ -99,6 +106,10 @@ class Activity:
         decode = decode_seconds / (generated - 1) if generated >= _LEAST_OUTPUT_TO_MEASURE else 0
         if self.is_alone(request):
             self.speed.note(prefill, decode)
+        else:
+            self.speed.note_shared(prefill, decode, (request.first_neighbours + len(self.open_requests) - 1) / 2)
+        if generated > 1:
+            self.speed.note_reply(generated)
 
     def expected_silence(self, request: OpenRequest) -> float:
         """Returns the longest that a request may take to show anything while the worker works on it, in seconds."""
@@ -118,6 +129,7 @@ class Activity:
     def _allowance(self, measured: float, request: OpenRequest) -> float:
         """Returns the seconds that one token may take, given what has been measured."""
         if request.reports_steps:
-            return measured * _MARGIN or self.probe_seconds * _MARGIN_OF_PROBE or _UNMEASURED_SECONDS_PER_TOKEN
+            bounds = (measured * _MARGIN, self.probe_seconds * _MARGIN_OF_PROBE)
+            return min(filter(None, bounds), default=_UNMEASURED_SECONDS_PER_TOKEN)
         # Far less is known of a worker that is silent throughout, or that has images to encode.
         return measured * 2 * _MARGIN or _UNMEASURED_SECONDS_PER_TOKEN

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import hashlib
 import os
 import secrets
 import ssl
@@ -18,8 +19,9 @@ import msgspec
 from hostler_backends.protocol.attachments import Parts
 
 from .. import descriptors
+from ..variants import Pin
 from .activity import OpenRequest
-from .connection import Broken, Connection, Declined, Exhausted, Stalled, Unreachable
+from .connection import Broken, Connection, Declined, Exhausted, Stalled, Unreachable, WrongCertificate
 
 # This process's name in the Via header. A request that arrives with it has been sent round in a loop.
 SELF = f"hostler-{secrets.token_hex(8)}"
@@ -38,9 +40,12 @@ class Client:
     either closes it or passes it to `release`. A failure to connect or to get a reply raises Broken.
     """
 
-    def __init__(self, base_url: str, *, socket: str | None = None, api_key: str | None = None) -> None:
+    def __init__(
+        self, base_url: str, *, socket: str | None = None, api_key: str | None = None, pin: Pin | None = None
+    ) -> None:
         self._url = urlsplit(base_url)
         self._socket = socket
+        self._pin = pin
         self._headers = f"host: {self._url.netloc}\r\nuser-agent: hostler\r\naccept-encoding: identity\r\n"
         self._api_key = api_key
         if api_key:
@@ -79,6 +84,10 @@ class Client:
                 return msgspec.json.decode(answer)
         raise Declined(f"answered {connection.status} to {path}", connection.status)
 
+    async def connect_and_close(self) -> None:
+        """Raises Broken unless the worker can be reached."""
+        (await self._connect()).close()
+
     def release(self, connection: Connection) -> None:
         """Takes back a connection whose reply has been read, and keeps it for reuse if it can.
 
@@ -105,6 +114,9 @@ class Client:
     def close(self) -> None:
         """Closes the idle connections. Those in use are closed when they are released."""
         self._closed = True
+        self.close_idle()
+
+    def close_idle(self) -> None:
         while self._idle:
             connection, _ = self._idle.pop()
             connection.close()
@@ -164,8 +176,22 @@ class Client:
         uses_tls = self._url.scheme == "https"
         host = self._url.hostname or ""
         port = self._url.port or (443 if uses_tls else 80)
+        if self._pin:
+            return await _open_pinned(self._pin, port)
         _, connection = await loop.create_connection(Connection, host, port, ssl=_tls_context() if uses_tls else None)
         return connection
+
+
+async def _open_pinned(pin: Pin, port: int) -> Connection:
+    """Connects to a paired machine, and makes sure of its certificate before anything is sent."""
+    loop = asyncio.get_running_loop()
+    transport, connection = await loop.create_connection(Connection, pin.address, port, ssl=_pinned_context())
+    certificate = transport.get_extra_info("ssl_object").getpeercert(binary_form=True)
+    if hashlib.sha256(certificate).hexdigest() != pin.fingerprint:
+        connection.close()
+        fix = "If it has been set up anew, run `hostler pair` there again"
+        raise WrongCertificate(f"has another certificate at {pin.address} than the one in its token. {fix}")
+    return connection
 
 
 def _unreachable(error: OSError | UnicodeError) -> Broken:
@@ -197,3 +223,13 @@ async def _exchange_or_close(connection: Connection, head: str, body: Parts, wat
 @cache
 def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
+
+
+@cache
+def _pinned_context() -> ssl.SSLContext:
+    """Returns a context that trusts no authority. The certificate's fingerprint is checked in the place of that."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context

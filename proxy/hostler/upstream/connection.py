@@ -35,6 +35,10 @@ class Unreachable(Broken):
     """No connection could be made, so the worker never had the request."""
 
 
+class WrongCertificate(Unreachable):
+    """What answered at a paired machine's address is not that machine, or it has a new certificate."""
+
+
 class Exhausted(Broken):
     """Hostler had no descriptor for the connection, which says nothing about the worker."""
 

@@ -1,6 +1,7 @@
 """One request to one worker, and its reply as chunks."""
 
 import time
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Raw
@@ -38,7 +39,14 @@ class Exchange:
     Leaving the block early hangs up, which tells the worker to stop.
     """
 
-    def __init__(self, upstream: Upstream, request: Request, sender: Sender, slot: int | None = None) -> None:
+    def __init__(
+        self,
+        upstream: Upstream,
+        request: Request,
+        sender: Sender,
+        slot: int | None = None,
+        can_move: Callable[[], bool] | None = None,
+    ) -> None:
         self._upstream = upstream
         self._request = request
         self._sender = sender
@@ -46,7 +54,9 @@ class Exchange:
         self._reader = adapter.reply_reader(request)
         # An image is encoded in one step of its own, which may be very long.
         reports_steps = adapter.reports_steps and request.kind in GENERATING and Ability.IMAGES not in request.needs
-        self._open = OpenRequest(adapter.may_write_silently(request), reports_steps, slot)
+        self.open = OpenRequest(
+            adapter.may_write_silently(request), reports_steps, slot, id=sender.request_id, can_move=can_move
+        )
         self._connection: Connection | None = None
         self._events: EventParser | None = None  # It stays None for a reply that is one JSON document.
         self._start = b""
@@ -60,14 +70,15 @@ class Exchange:
         self._error: HostlerError | None = None
 
     def __enter__(self) -> "Exchange":
-        self._upstream.activity.open(self._open)
+        self._upstream.activity.open(self.open)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._upstream.activity.open_requests.remove(self._open)
+        self._upstream.activity.open_requests.remove(self.open)
         # The error's traceback refers back to this object, and the cycle would keep the request in memory.
         self._error = None
-        self._open.connection = None
+        self.open.connection = None
+        self.open.can_move = None
         if self._connection is None:
             return
         if self._has_ended:
@@ -81,7 +92,7 @@ class Exchange:
             return []
         name = self._upstream.name
         chunks: list[Chunk] = []
-        self._open.awaited = True
+        self.open.awaited = True
         try:
             await self._read_into(chunks)
         except Exhausted:
@@ -99,7 +110,7 @@ class Exchange:
                 self._upstream.template_is_probed = False
             self._error.worker_status = self._connection.status if self._connection else None
             raise self._error
-        self._open.awaited = False
+        self.open.awaited = False
         return chunks
 
     # Sending
@@ -130,16 +141,17 @@ class Exchange:
         request = self._request
         sender = self._sender
         # Until the body has gone, the worker owes nothing.
-        self._open.awaited = False
+        self.open.awaited = False
         body = await offload(request.size, self._encode)
-        self._open.awaited = True
+        self.open.awaited = True
         self._sent_at = time.monotonic()
         headers = f"x-request-id: {sender.request_id}\r\ncontent-type: application/json\r\n"
+        headers += self._upstream.adapter.headers
         if not sender.saves_cache:
             # The server may be another Hostler, which would save the conversation on its own disk.
             headers += "x-hostler-cache: no-save\r\n"
         parts = attach(body, request.attachments)
-        connection = await self._upstream.client.post(request.kind, parts, headers, sender.via, self._open)
+        connection = await self._upstream.client.post(request.kind, parts, headers, sender.via, self.open)
         self._connection = connection
         if 300 <= connection.status < 400:
             raise worker_failed(self._upstream.client.redact(f"{self._upstream.name} {redirection(connection)}."))
@@ -151,9 +163,9 @@ class Exchange:
         return connection
 
     def _encode(self) -> bytes:
-        body = msgspec.json.encode(self._upstream.adapter.to_engine_request(self._request, self._open.slot))
+        body = msgspec.json.encode(self._upstream.adapter.to_engine_request(self._request, self.open.slot))
         has_images = Ability.IMAGES in self._request.needs
-        self._open.unread_tokens = estimate_tokens(body) if has_images else round(len(body) / BYTES_PER_TOKEN)
+        self.open.unread_tokens = estimate_tokens(body) if has_images else round(len(body) / BYTES_PER_TOKEN)
         return body
 
     # Reading
@@ -179,10 +191,10 @@ class Exchange:
         self._end()
 
     def _take_events(self, parser: EventParser, data: bytes, chunks: list[Chunk]) -> None:
-        if not self._open.progress and len(self._start) < _START_BYTES:
+        if not self.open.progress and len(self._start) < _START_BYTES:
             self._start += data[:_START_BYTES]
         if not data:
-            if self._start.strip() and not self._open.progress:
+            if self._start.strip() and not self.open.progress:
                 raise self._not_a_reply()
             # Not every server sends [DONE]. Without it, a missing choice may be one that it never got to.
             self._end(is_on_purpose=False)
@@ -199,7 +211,7 @@ class Exchange:
                 self._take(self._members(payload), chunks)
         # Our own workers send this comment for a step without text. Other comments come from a mere timer.
         if not chunks and b": keepalive" in data:
-            self._upstream.activity.note_progress(self._open)
+            self._upstream.activity.note_progress(self.open)
 
     def _members(self, data: bytes) -> Members:
         """Splits an event or a document into its members, which must be safe to pass on undecoded."""
@@ -214,9 +226,10 @@ class Exchange:
         return members
 
     def _take(self, members: Members, chunks: list[Chunk]) -> None:
-        self._upstream.activity.note_progress(self._open)
+        self._upstream.activity.note_progress(self.open)
         chunk = self._reader.read(members)
         if chunk is None:
+            self.open.share = self._reader.prefill_share
             return
         self._note(chunk)
         chunks.append(chunk)
@@ -227,7 +240,7 @@ class Exchange:
             self._chunks_left -= 1
             if not self._first_output_at:
                 self._first_output_at = time.monotonic()
-                self._open.unread_tokens = 0
+                self.open.unread_tokens = 0
         if chunk.usage:
             self._measure(chunk.usage)
         for choice in chunk.choices:
@@ -238,6 +251,9 @@ class Exchange:
 
     def _measure(self, usage: Json) -> None:
         """Tells the worker's activity how fast this request ran. Several choices share their time, and tell nothing."""
+        if self._request.kind not in GENERATING:
+            seconds = time.monotonic() - self._sent_at
+            self._upstream.activity.measure(self.open, token_count(usage, "prompt_tokens"), seconds, 0, 0)
         if not self._first_output_at or self._request.choice_count > 1:
             return
         # A prefill's speed is known only where the worker says how much of the prompt it had cached.
@@ -245,7 +261,7 @@ class Exchange:
         if usage.get("prompt_tokens_details"):
             prefilled = token_count(usage, "prompt_tokens") - cached_tokens(usage)
         self._upstream.activity.measure(
-            self._open,
+            self.open,
             prefilled=prefilled,
             prefill_seconds=self._first_output_at - self._sent_at,
             generated=token_count(usage, "completion_tokens"),
@@ -273,7 +289,7 @@ class Exchange:
             if lacks_choices:
                 raise UnsupportedRequest(f"gave {len(self._finished)} of {wanted} choices. Ask for one at a time.")
         self._has_ended = True
-        self._upstream.activity.note_served(self._open)
+        self._upstream.activity.note_served(self.open)
 
     def _failure(self, broken: Broken) -> HostlerError:
         error = worker_failed(f"{self._upstream.name} {broken}.")
@@ -286,7 +302,7 @@ class Exchange:
 
     def _refusal(self, status: int | None, body: bytes) -> HostlerError:
         upstream = self._upstream
-        is_alone = upstream.activity.is_alone(self._open)
+        is_alone = upstream.activity.is_alone(self.open)
         error = refusal(upstream.name, upstream.adapter, self._request.kind, status, body, is_alone)
         error.message = upstream.client.redact(error.message)
         if self._first_output_at or upstream.adapter.knows_its_faults:
@@ -294,7 +310,7 @@ class Exchange:
         return error
 
     def _not_a_reply(self) -> HostlerError:
-        if self._open.progress or not self._start:
+        if self.open.progress or not self._start:
             return not_a_reply(self._upstream.name)
         came = self._upstream.client.redact(describe_body(self._start))
         return worker_failed(f"{self._upstream.name} sent something that is not an OpenAI reply: {came}")

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,8 +12,10 @@ import msgspec
 
 from hostler_backends.protocol.chunks import UNREADABLE
 
+from ..variants import Pin
 from .client import Client
 from .connection import Broken, Exhausted
+from .feed import FarVariant
 from .refusals import redirection
 
 LIST_SECONDS = 10
@@ -29,6 +32,7 @@ class Listed(msgspec.Struct, frozen=True):
 
 class _ModelList(msgspec.Struct):
     data: list[Listed] | None  # Ollama sends null for an empty list.
+    owned_by: Any = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,25 @@ class Listing:
     base_url: str
     models: dict[str, Listed] = field(default_factory=dict)
     problem: str | None = "has not answered yet"  # It completes "the server ...", and is None if all is well.
+    offered: tuple[FarVariant, ...] | None = None  # What its feed says in the place of `models`, if it has a feed.
+    pin: Pin | None = None  # It is set for a paired machine.
+    says_it_is_hostler: bool = False
+
+    @property
+    def is_hostler(self) -> bool:
+        # An older Hostler says so only of each model.
+        return (
+            bool(self.pin)
+            or self.says_it_is_hostler
+            or any(each.owned_by == "hostler" for each in self.models.values())
+        )
+
+    @cached_property
+    def offered_by_model(self) -> dict[str, list[FarVariant]]:
+        by_model: dict[str, list[FarVariant]] = {}
+        for variant in self.offered or ():
+            by_model.setdefault(variant.model, []).append(variant)
+        return by_model
 
 
 async def fetch_listing(url: str, api_key: str | None, last: Listing, seconds: float = LIST_SECONDS) -> Listing:
@@ -54,8 +77,9 @@ async def fetch_listing(url: str, api_key: str | None, last: Listing, seconds: f
                 if status != 404:
                     break
         if status == 200:
-            models = msgspec.json.decode(body, type=_ModelList).data or []
-            return Listing(base_url, {model.id: model for model in models if model.id}, problem=None)
+            listed = msgspec.json.decode(body, type=_ModelList)
+            models = {model.id: model for model in listed.data or () if model.id}
+            return Listing(base_url, models, problem=None, says_it_is_hostler=listed.owned_by == "hostler")
         problem = _problem_of(status)
     except Exhausted:
         return last

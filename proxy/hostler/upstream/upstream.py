@@ -29,6 +29,8 @@ class Sender(msgspec.Struct, frozen=True):
     request_id: str
     via: str = ""  # The Hostlers that it has come through, as a Via header lists them.
     saves_cache: bool = True  # Whether its conversation may be saved to the disk.
+    peer: str = ""  # The Hostler that has forwarded it, if one has. It is then not forwarded again.
+    variant_id: str = ""  # The variant that that Hostler has chosen.
 
 
 @dataclass(eq=False)

@@ -20,8 +20,9 @@ from ..logs import journal
 from ..metrics import CONTENT_TYPE, Metrics
 from ..offload import offload
 from ..records import RecentRequests
-from ..status import model_status, worker_status
+from ..status import machine_status, model_status, worker_status
 from . import page
+from .guests import Guests
 from .reload import Reloader
 
 _LONGEST_NAME = 1024
@@ -31,13 +32,20 @@ class Admin:
     """The routes that need no worker. `routes` has them for each dialect, whose views replace OpenAI's."""
 
     def __init__(
-        self, inventory: Inventory, fleet: Fleet, metrics: Metrics, recent: RecentRequests, reloader: Reloader
+        self,
+        inventory: Inventory,
+        fleet: Fleet,
+        metrics: Metrics,
+        recent: RecentRequests,
+        reloader: Reloader,
+        guests: Guests,
     ) -> None:
         self._inventory = inventory
         self._fleet = fleet
         self._metrics = metrics
         self._recent = recent
         self._reloader = reloader
+        self._guests = guests
         own_routes = [
             Route("/", self._root),
             Route("/health", self._health),
@@ -59,8 +67,11 @@ class Admin:
 
     async def _view(self, view: View, request: Request) -> Response:
         name = await _model_named_in(request) if view.method == "POST" else request.path_params.get("name", "")
-        catalog = await self._inventory.rescan() if view.rescans else self._inventory.catalog
-        return _json(view.show(ViewContext(catalog, self._fleet.running(catalog.variants), name)))
+        is_for_hostler = bool(request.scope["peer"])
+        catalog = await self._inventory.rescan(not is_for_hostler) if view.rescans else self._inventory.catalog
+        if is_for_hostler:
+            catalog = catalog.for_peer()
+        return _json(view.show(ViewContext(catalog, self._fleet.running(catalog.variants), name, is_for_hostler)))
 
     async def _root(self, request: Request) -> Response:
         return PlainTextResponse("Hostler is running. Its OpenAI API is at /v1.\n")
@@ -73,13 +84,16 @@ class Admin:
 
     async def _status(self, request: Request) -> Response:
         await self._inventory.opened.wait()
-        servers = self._inventory.listings.items()
+        machines = self._inventory.servers.machines()
+        attached = [machine for machine in machines if machine.kind == "attached"]
         return _json(
             {
                 "memory": {"budget_bytes": self._fleet.budget_bytes, "reserved_bytes": self._fleet.reserved_bytes},
                 "models": [model_status(model) for model in self._inventory.catalog.models.values()],
                 "workers": [worker_status(worker) for worker in self._fleet.workers.values()],
-                "servers": [{"name": name, "url": each.base_url, "problem": each.problem} for name, each in servers],
+                "servers": [{"name": each.name, "url": each.address, "problem": each.problem} for each in attached],
+                "machines": [machine_status(machine, self._fleet) for machine in machines],
+                "pairing": self._guests.status(),
                 "config_problem": self._reloader.problem,
                 "tasks": len(asyncio.all_tasks()),
                 "queued": len(self._fleet.waiters),

@@ -15,10 +15,12 @@ from starlette.types import Receive, Scope, Send
 from ..dialects import ROUTES, Dialect, dialect_of
 from ..errors import HostlerError, shutting_down
 from ..relay import Sender
+from ..upstream import feed
 from .admin import Admin
 from .bodies import Bodies, Body
 from .endpoint import Endpoint, unexpected_error
-from .guards import Guards, preflight_headers, read_via, with_cors
+from .feed import Feeds
+from .guards import Guards, peer_of, preflight_headers, read_via, with_cors
 from .responder import Responder, send_whole
 
 _PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")  # A client's request id is used only if it is safe in a header or a log.
@@ -28,16 +30,18 @@ _MAX_QUOTED_PATH = 200  # An error quotes at most this many characters of a path
 class App:
     """Runs the guards on a request, and then gives it to the endpoint, if it needs a worker, or to an admin route."""
 
-    def __init__(self, guards: Guards, endpoint: Endpoint, admin: Admin) -> None:
+    def __init__(self, guards: Guards, endpoint: Endpoint, admin: Admin, feeds: Feeds) -> None:
         self.guards = guards
         self._endpoint = endpoint
         self._admin = admin
+        self._feeds = feeds
         self._bodies = Bodies()
         # A request id is a random prefix, which differs between runs, and a counter.
         prefix = f"req_{secrets.token_hex(4)}"
         self._request_ids = (f"{prefix}{number:08x}" for number in count())
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send, guest: str = "") -> None:
+        """`guest` is the name of the paired machine that has sent the request, whose key has been checked."""
         headers = dict(scope["headers"])
         path = scope["path"]
         method = scope["method"]
@@ -46,7 +50,8 @@ class App:
         dialect = dialect_of(path, headers)
         route = ROUTES.get(path)
         try:
-            self.guards.check_source(headers)
+            if not guest:
+                self.guards.check_source(headers)
             if b"origin" in headers:
                 send = with_cors(send, headers[b"origin"])
                 if method == "OPTIONS":
@@ -54,13 +59,20 @@ class App:
                     await send_whole(send, 200, preflight_headers(headers), b"")
                     return
             via = read_via(headers[b"via"]) if b"via" in headers else ""
-            self.guards.check_key(path, headers)
+            if not guest:
+                self.guards.check_key(path, headers)
+            peer = peer_of(headers) or guest
+            if path == feed.PATH:
+                await self._feeds.serve(peer, receive, send, lambda: self.guards.has_valid_key(headers))
+                return
             with Body(self._bodies, receive, int(headers.get(b"content-length", 0))) as body:
                 if route is None:
-                    await self._serve_admin(dialect, {**scope, "body": body}, receive, send)
+                    await self._serve_admin(dialect, {**scope, "body": body, "peer": peer}, receive, send)
                     return
                 _check_transport(path, method, headers)
-                sender = Sender(request_id, via, saves_cache=headers.get(b"x-hostler-cache") != b"no-save")
+                saves_cache = headers.get(b"x-hostler-cache") != b"no-save"
+                variant_id = headers.get(b"x-hostler-variant", b"").decode("latin-1")
+                sender = Sender(request_id, via, saves_cache, peer, variant_id)
                 await self._endpoint.serve(route, sender, Responder(send, dialect, request_id), body)
         except HostlerError as error:
             await Responder(send, dialect, request_id).fail(error)

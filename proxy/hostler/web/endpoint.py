@@ -18,7 +18,7 @@ from ..dialects import NewWriter, Route
 from ..errors import HostlerError, internal_error, out_of_descriptors, shutting_down
 from ..offload import offload
 from ..records import Listener
-from ..relay import Call, Count, Meter, Relay, Sender
+from ..relay import Call, Count, Meter, OpenMeters, Relay, Sender
 from .bodies import Body
 from .responder import Responder
 
@@ -31,11 +31,13 @@ _UNWATCHED_SECONDS = 0.02
 class Endpoint:
     def __init__(self, relay: Relay, listeners: Sequence[Listener], settings: Settings) -> None:
         self.settings = settings
+        self.open_meters: OpenMeters = set()
         self._relay = relay
         self._listeners = listeners
 
     async def serve(self, route: Route, sender: Sender, responder: Responder, body: Body) -> None:
-        meter = Meter(route.api, sender.request_id)
+        meter = Meter(route.api, sender.request_id, sender.peer)
+        self.open_meters.add(meter)
         watcher = _ClientWatcher(body.receive, responder, self.settings.heartbeat_after)
         failure = None
         try:
@@ -51,6 +53,7 @@ class Endpoint:
                 failure = shutting_down()
         except Exception:
             failure = unexpected_error(sender.request_id)
+        self.open_meters.remove(meter)
         record = meter.record(failure, watcher.client_left)
         for listener in self._listeners:
             listener(record)

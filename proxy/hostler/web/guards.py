@@ -51,8 +51,13 @@ class Guards:
 
     def check_key(self, path: str, headers: Mapping[bytes, bytes]) -> None:
         """Refuses a request that needs a key, and has no valid one as its bearer token or its `x-api-key`."""
-        if not self._keys or path in _NO_KEY_NEEDED:
-            return
+        if path not in _NO_KEY_NEEDED and not self.has_valid_key(headers):
+            message = "A valid key is needed. Send one of `api_keys` as `Authorization: Bearer KEY` or `x-api-key`."
+            raise HostlerError(401, "invalid_api_key", message)
+
+    def has_valid_key(self, headers: Mapping[bytes, bytes]) -> bool:
+        if not self._keys:
+            return True
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         bearer_token = token.strip() if scheme.lower() == b"bearer" else b""
         api_key = headers.get(b"x-api-key", b"")
@@ -62,9 +67,7 @@ class Guards:
             for offered in (bearer_token, api_key):
                 if hmac.compare_digest(key, offered):
                     valid = True
-        if not valid:
-            message = "A valid key is needed. Send one of `api_keys` as `Authorization: Bearer KEY` or `x-api-key`."
-            raise HostlerError(401, "invalid_api_key", message)
+        return valid
 
     def _is_allowed_host(self, host: str) -> bool:
         """Whether a Host header is allowed. Any IP address is, because DNS rebinding needs a name."""
@@ -112,6 +115,12 @@ def read_via(header: bytes) -> str:
         message = "The request came back to a Hostler that had passed it on. Break the ring in their `servers`."
         raise HostlerError(508, "loop_detected", message, Culprit.NOBODY)
     return "".join(f"1.1 {name}, " for name in names)
+
+
+def peer_of(headers: Mapping[bytes, bytes]) -> str:
+    """Returns the name of the Hostler that has sent a request, or an empty one if a client has."""
+    names = _HOSTLER_NAME.findall(headers[b"via"].decode("latin-1")) if b"via" in headers else []
+    return names[-1] if names else ""
 
 
 def with_cors(send: Send, origin: bytes) -> Send:

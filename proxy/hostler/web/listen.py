@@ -21,7 +21,7 @@ def check_exposure(settings: Settings) -> None:
     )
 
 
-def listen(address: Address) -> list[socket.socket]:
+def listen(address: Address, setting: str = "--listen or `listen`") -> list[socket.socket]:
     """Opens a listening socket on each IP address of the host, all with the same port."""
     sockets: list[socket.socket] = []
     port = address.port
@@ -33,7 +33,7 @@ def listen(address: Address) -> list[socket.socket]:
             if sockets and error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                 continue  # IPv6 is off on this machine, and the IPv4 socket is enough.
             reason = "another program is using it" if error.errno == errno.EADDRINUSE else error.strerror
-            message = f"Can't listen on {address}: {reason}. Choose another with --listen or `listen`."
+            message = f"Can't listen on {address}: {reason}. Choose another with {setting}."
             raise ConfigError(message) from None
         sockets.append(listener)
         # For port 0 the system has now chosen a free port, which the other sockets must share.

@@ -93,11 +93,12 @@ class Responder:
         """Puts back any medium that a reply repeats from its request, as the Responses API does with `metadata`."""
         return b"".join(attach(data, self._attachments)) if self._attachments else data
 
-    def _headers(self, content_type: bytes) -> Headers:
+    def _headers(self, content_type: bytes, names_worker: bool = True) -> Headers:
         headers = [(b"content-type", content_type), (b"x-request-id", self._request_id.encode())]
-        if self._worker:
+        if self._worker and names_worker:
             worker_id = quote(self._worker.id, safe="@:/+", errors="replace")
             headers.append((b"x-hostler-worker", worker_id.encode()))
+            headers.append((b"x-hostler-machine", quote(self._worker.variant.machine, errors="replace").encode()))
             headers.append((b"x-hostler-format", self._worker.variant.format.encode()))
         return headers
 
@@ -105,7 +106,8 @@ class Responder:
         has_started = self.sent_at is not None
         self.sent_at = time.monotonic()
         if not has_started:
-            headers = [*self._headers(self._writer.content_type), (b"cache-control", b"no-cache")]
+            # Before its first output, another worker may still be the one that answers.
+            headers = [*self._headers(self._writer.content_type, self.committed), (b"cache-control", b"no-cache")]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": self._with_attachments(data), "more_body": True})
 

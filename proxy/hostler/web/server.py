@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 
@@ -23,7 +24,10 @@ from ..speeds import results_file, stored_speeds
 from .admin import Admin
 from .app import App
 from .endpoint import Endpoint
+from .feed import Feeds
 from .guards import Guards
+from .guest_app import GuestApp
+from .guests import Guests
 from .protocol import LimitedProtocol
 from .reload import Reloader
 
@@ -44,16 +48,19 @@ async def serve(
     """Runs Hostler on these sockets. It returns when every worker has stopped."""
     metrics = Metrics()
     fleet = Fleet(metrics, settings, budget.bytes)
-    metrics.watch(fleet)
     try:
         fleet.speeds.update(stored_speeds())
     except (OSError, ValueError) as error:
         log.warning("%s is ignored: %s", results_file(), error)
     inventory = Inventory(settings, budget, fleet)
+    metrics.watch(fleet, inventory.servers.machines)
     recent = RecentRequests()
     endpoint = Endpoint(Relay(inventory, fleet), (metrics.request_finished, recent.add, log_request), settings)
-    app = App(Guards(settings), endpoint, Admin(inventory, fleet, metrics, recent, reloader))
-    server = _Server(app, settings, host, fleet)
+    feeds = Feeds(inventory, fleet, endpoint.open_meters)
+    guests = Guests(settings.pair_listen, inventory, feeds)
+    app = App(Guards(settings), endpoint, Admin(inventory, fleet, metrics, recent, reloader, guests), feeds)
+    server = _Server(app, settings, host, fleet, on_drain=feeds.close)
+    guests.new_connection = partial(server.connection_for, GuestApp(app, guests, feeds))
     loop = asyncio.get_running_loop()
     for number in _SIGNALS:
         loop.add_signal_handler(number, server.drain)
@@ -63,16 +70,18 @@ async def serve(
         app.guards = Guards(new)
         endpoint.settings = new
         server.settings = new
+        guests.address = new.pair_listen
         await inventory.adopt(new, Budget.of(new.memory, budget.machine))
         await fleet.saved_caches.trim()
 
     async def open_inventory() -> None:
         """Builds the first catalog, and then follows the config. The server listens meanwhile, and requests wait."""
         host.notify("READY=1")
+        await guests.refresh()
         await inventory.start()
         on_ready(inventory.catalog)
         await fleet.saved_caches.trim()
-        await reloader.run(adopt, fleet.redact)
+        await asyncio.gather(reloader.run(adopt, fleet.redact), guests.run())
 
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -88,7 +97,7 @@ async def serve(
 class _Server(uvicorn.Server):
     """uvicorn's server, with Hostler's own way of stopping, and a tick for the clients' timeouts."""
 
-    def __init__(self, app: App, settings: Settings, host: Host, fleet: Fleet) -> None:
+    def __init__(self, app: App, settings: Settings, host: Host, fleet: Fleet, on_drain: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             http=LimitedProtocol,
@@ -107,6 +116,15 @@ class _Server(uvicorn.Server):
         self.settings = settings
         self._host = host
         self._fleet = fleet
+        self._on_drain = on_drain
+
+    def connection_for(self, app: GuestApp) -> asyncio.Protocol:
+        """Makes a connection for another port. It has the same limits, and the server waits for it as it stops."""
+        if not self.config.loaded:
+            self.config.load()
+        connection = LimitedProtocol(self.config, self.server_state, app_state={})
+        connection.app = app
+        return connection
 
     async def on_tick(self, counter: int) -> bool:
         output.flush()
@@ -129,6 +147,7 @@ class _Server(uvicorn.Server):
         seconds = self.settings.drain_timeout
         log.info("stopping; %d request(s) get up to %g s to finish", len(self.server_state.tasks), seconds)
         self.should_exit = True
+        self._on_drain()
         self._host.notify("STOPPING=1")
         asyncio.get_running_loop().call_later(seconds, self.drain)
 

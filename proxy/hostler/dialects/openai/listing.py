@@ -21,7 +21,9 @@ def entry(name: str, variants: Sequence[Variant]) -> Json:
 
 def all_models(view: ViewContext, entry: Entry = entry) -> Json:
     models = [model for model in view.catalog.models.values() if model.is_listed]
-    return {"object": "list", "data": [entry(model.name, model.servable) for model in models]}
+    listing = {"object": "list", "data": [entry(model.name, model.servable) for model in models]}
+    # Another Hostler must know what it is talking to even while the list is empty.
+    return listing | {"owned_by": "hostler"} if view.is_for_hostler else listing
 
 
 def one_model(view: ViewContext, entry: Entry = entry) -> Json:

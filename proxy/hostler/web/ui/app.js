@@ -19,9 +19,20 @@ function drawMemory({ memory, workers, queued }) {
     : [element("li", "soft", "Nothing is loaded. A model loads when a request needs it.")]);
 }
 
+function drawMachines({ machines }) {
+  byId("machines-card").hidden = machines.length < 2;
+  show("machines", machines, () => machines.map((machine) => element("div", "entry",
+    element("b", "", machine.name),
+    element("span", "soft", [machine.kind, machine.address].filter(Boolean).join(" · ")),
+    element("span", "", machine.loaded.join(", ") || "nothing known to be loaded",
+      element("small", "", `${machine.in_flight} running` + (machine.other_clients ? `, and ${machine.other_clients} of other clients` : ""))),
+    element("span", `key ${machine.problem ? "bad" : "good"}`, machine.problem ? "down" : "up"),
+    machine.problem && element("span", "error", `It ${machine.problem}.`))));
+}
+
 function drawModels({ models, workers }) {
   const rows = models.flatMap((model) => model.variants.map((variant) =>
-    ({ name: model.name, ...variant, states: workers.filter((worker) => worker.model === model.name && worker.variant === variant.key).map((worker) => worker.state) })));
+    ({ name: model.name, ...variant, states: workers.filter((worker) => worker.model === model.name && worker.variant === variant.key && (worker.engine !== "server" || worker.loaded !== false || worker.state === "down")).map((worker) => worker.state) })));
   show("models", [rows, [...pending]], () => rows.length
     ? rows.map(modelRow)
     : [element("p", "empty", "No models yet. Get one with ", element("code", "", "hostler pull REPO"), ".")]);
@@ -31,7 +42,7 @@ function modelRow(row) {
   const state = row.problem ? "unavailable" : row.states.includes("ready") ? "ready" : (row.states[0] ?? "not loaded");
   const tone = { ready: "good", unavailable: "bad", failing: "bad", down: "bad", "not loaded": "idle" }[state] ?? "busy";
   const build = [row.quantization, row.bits_per_weight && `${row.bits_per_weight.toFixed(1)} bits a weight`].filter(Boolean).join(", ");
-  const facts = [row.engine, row.context && `${row.context.toLocaleString()} tokens`, row.memory_bytes && size(row.memory_bytes)];
+  const facts = [row.engine === "server" ? `on ${row.machine}` : row.engine, row.context && `${row.context.toLocaleString()} tokens`, row.memory_bytes && size(row.memory_bytes)];
   return element("div", "entry",
     element("b", "", row.name),
     element("span", "", element("span", `tag ${row.format}`, row.format), ` ${build || row.source}`),
@@ -106,6 +117,7 @@ async function refresh() {
     lock(false);
     announce("good", "Live", failure || (status.config_problem ? `The config was not reloaded: ${status.config_problem}` : ""));
     drawMemory(status);
+    drawMachines(status);
     drawModels(status);
     drawRequests(requests);
     chart("speed", requests, "tokens_per_second", (value) => value.toFixed(value < 10 ? 1 : 0));
