@@ -58,6 +58,9 @@ def test_a_far_load_or_prefill_is_no_silence_and_needs_no_setting(lab, later):
     worker.follow()
     assert text_of(reply.result()) == WHOLE
     assert not near.metric("retries_total")
+    seconds = near.http.get("/hostler/requests").json()["requests"][-1]["seconds"]
+    assert seconds["load"] > 0
+    assert seconds["prefill"] > 0
 
 
 def test_a_silent_machine_loses_the_requests_that_can_move_and_keeps_the_others(lab):

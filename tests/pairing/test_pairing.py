@@ -86,7 +86,8 @@ def test_a_wrong_old_or_reused_token_is_refused_with_its_reason(paired):
     assert "not one that the other machine has printed" in refusal(guest, changed(fresh, secret="guess"))
     assert "another certificate" in refusal(guest, changed(fresh, fingerprint=bytes(32)))
     assert "this machine's own" in refusal(host, fresh)
-    assert "can't be the machine's name" in refusal(guest, fresh, "--name", "gguf")
+    for name in ("gguf", "Q8_0"):
+        assert "can't be the machine's name" in refusal(guest, fresh, "--name", name)
 
     stored = json.loads(file_of(host).read_text())
     stored["invitations"][-1]["expires_at"] = 1
@@ -133,10 +134,44 @@ def test_pairing_again_replaces_the_old_key_and_a_new_certificate_is_refused(lab
     wait_until(lambda: guest.chat().status_code == 200)
 
     file_of(host).with_name("certificate.pem").unlink()
-    pairs.token_of(host)
+    token = pairs.token_of(host)
     pairs.restart(host)
     wait_until(lambda: "another certificate" in (pairs.problem_of(guest) or ""))
     assert "another certificate" in guest.chat().json()["error"]["message"]
+    assert "`hostler pair --revoke box` first" in refusal(guest, token, "--name", "box")
+    pairs.command(guest, "pair", "--revoke", "box")
+    assert pairs.command(guest, "join", token, "--name", "box").returncode == 0
+    wait_until(lambda: guest.chat().status_code == 200)
+
+
+def test_a_machine_that_is_away_from_the_start_is_named(lab):
+    host = pairs.start_host(lab, models={"m": lab.scripted().variant()})
+    guest = lab.hostler()
+    pairs.pair(host, guest)
+    assert "box answers at 127.0.0.1" in lab.command("doctor", "--config", str(guest.config)).stdout
+    host.process.terminate()
+    host.process.wait(20)
+    guest = pairs.restart(guest)
+    assert "It may be on the machine box, which doesn't answer" in guest.chat().json()["error"]["message"]
+    assert "box doesn't answer" in lab.command("doctor", "--config", str(guest.config)).stdout
+
+
+def test_the_config_can_prefer_a_paired_machine_and_keep_its_replies_there(lab):
+    breaking = lab.scripted(break_after=1, break_by="close")
+    host = pairs.start_host(lab, models={"m": breaking.variant(format="gguf")})
+    local = lab.scripted().variant(format="gguf", continues=True)
+    guest = lab.hostler(models={"m": {**local, "prefer": ["remote", "local"]}})
+    pairs.pair(host, guest)
+    reply = guest.chat(stream=True)
+    assert (reply.headers["x-hostler-machine"], text_of(reply)) == ("box", WHOLE)
+
+    guest.reconfigure(models={"m": {**local, "prefer": ["remote", "local"], "resume": "same_variant"}})
+    reply = guest.chat(stream=True)
+    assert reply.headers["x-hostler-machine"] == "box"
+    assert "can't be resumed" in reply.text
+
+    guest.reconfigure(models={"m": {**local, "prefer": ["local"]}})
+    assert guest.chat().headers["x-hostler-machine"] == "local"
 
 
 @pytest.mark.parametrize(("content", "words"), [("{", "is damaged"), ('{"version": 2, "hosts": 1}', "newer Hostler")])

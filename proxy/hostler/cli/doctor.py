@@ -1,4 +1,4 @@
-"""`hostler doctor`: checks the config, the engines, the port, the models, the servers, the memory and the service."""
+"""`hostler doctor`: checks the config, the engines, the port, the models, other machines, memory and the service."""
 
 import asyncio
 import os
@@ -14,9 +14,12 @@ from ..catalog import Catalog
 from ..config import ConfigError, ServerSettings, Settings, config_file, load_settings
 from ..inventory.assembly import Assembly
 from ..inventory.downloads import missing_repo
+from ..pairing.addresses import locate
+from ..pairing.store import Host, PairingError, read_pairings
 from ..service.manager import Manager
 from ..service.managers import MANAGERS, NATIVE
 from ..service.privacy import privacy_warnings
+from ..upstream.connection import Broken
 from ..upstream.listing import Listing, fetch_listing
 from ..web.listen import check_exposure, listen
 from . import CommandError
@@ -50,6 +53,7 @@ def run(arguments: Namespace) -> int:
         *_check_folders(settings),
         *_check_models(settings, catalog),
         *asyncio.run(_check_servers(settings)),
+        *asyncio.run(_check_pairings()),
         _check_budget(budget),
         *_check_services(),
         *_check_privacy(settings, catalog),
@@ -144,6 +148,23 @@ async def _check_server(name: str, server: ServerSettings) -> Finding:
     if listing.problem:
         return Finding(WARN, "servers", f"{name} {listing.problem}. It joins when it answers at {listing.base_url}.")
     return Finding(OK, "servers", f"{name} lists {len(listing.models)} model(s)")
+
+
+async def _check_pairings() -> list[Finding]:
+    try:
+        hosts = read_pairings().hosts
+    except PairingError as error:
+        return [Finding(FAIL, "pairing", str(error))]
+    return await asyncio.gather(*map(_check_host, hosts))
+
+
+async def _check_host(host: Host) -> Finding:
+    try:
+        address = await locate(host.addresses, host.port, host.fingerprint)
+    except Broken as broken:
+        fix = "Check that its Hostler runs, and that `hostler pair --list` there still has this machine."
+        return Finding(WARN, "pairing", f"{host.name} {broken}. {fix}")
+    return Finding(OK, "pairing", f"{host.name} answers at {address}")
 
 
 def _check_budget(budget: Budget) -> Finding:

@@ -12,7 +12,7 @@ from ..config import load_settings
 from ..logs import printable
 from ..pairing.addresses import locate, short_host_name
 from ..pairing.certificate import own_fingerprint
-from ..pairing.invitations import Token, expired, free_name
+from ..pairing.invitations import Token, expired, free_name, plain_name
 from ..pairing.store import Host, changing_pairings, read_pairings
 from ..upstream.client import Client
 from ..upstream.connection import Broken, WrongCertificate
@@ -45,12 +45,16 @@ def run(arguments: Namespace) -> None:
 
 
 def _choose_name(arguments: Namespace, token: Token, earlier: Host | None) -> str:
-    taken = {host.name for host in read_pairings().hosts if host != earlier}
-    taken |= {name.lower() for name in load_settings(arguments.config, only=("servers",)).servers}
+    paired = {host.name for host in read_pairings().hosts if host != earlier}
+    wanted = plain_name(arguments.name or token.name)
+    if wanted in paired and (arguments.name or not earlier):
+        fix = f"If it is the same machine, run `hostler pair --revoke {wanted}` first. If not, give another --name."
+        raise CommandError(f"A machine called {wanted} is paired already, with another certificate. {fix}")
+    taken = paired | {name.lower() for name in load_settings(arguments.config, only=("servers",)).servers}
     if arguments.name is None:
         return earlier.name if earlier else free_name(token.name, taken)
     if free_name(arguments.name, taken) != arguments.name.lower():
-        rule = "It takes up to 40 letters, digits, - and _, and can't be that of another machine or of a format."
+        rule = "It takes up to 40 letters, digits, - and _, and can't be a server's, a format or a quantisation."
         raise CommandError(f"{arguments.name!r} can't be the machine's name. {rule}")
     return str(arguments.name.lower())
 

@@ -12,4 +12,4 @@ def run(arguments: Namespace) -> None:
     if worker["pid"]:
         print(printable(f"{worker['id']} is ready."))
     else:
-        print(printable(f"{worker['id']} is on an attached server, which loads it by itself."))
+        print(printable(f"{worker['id']} is on another machine, which loads it when a request needs it."))

@@ -100,4 +100,4 @@ def _revoke(name: str, remote: Remote) -> None:
 
     with suppress(CommandError):
         remote.wait_for_status(has_forgotten)
-    print(f"The pairing with {name} has ended.")
+    print(f"The pairing with {name} has ended here. To have {name} forget it too, revoke it there.")

@@ -196,9 +196,11 @@ class _ModelReader:
         kind = kinds[0]
         if kind == "server" and own["server"] not in self._server_names:
             fix = suggest(own["server"], self._server_names) if self._server_names else "Add it there, with its `url`."
-            entries["server"].fail(f"{own['server']!r} is not under `servers`. {fix}")
+            pairing = "A paired machine's models need no entry."
+            entries["server"].fail(f"{own['server']!r} is not under `servers`. {fix} {pairing}")
         for meaningless_key in ("model",) if kind == "source" else ("engine", "speculate"):
             if meaningless_key in own:
                 entries[meaningless_key].fail(f"has no meaning beside `{kind}`. Remove it.")
         inherited_keys = frozenset(inherited.keys() - own.keys())
-        return VariantSettings(**inherited | own, place=entries[kind].place, inherited=inherited_keys)
+        stated = inherited | own
+        return VariantSettings(**stated, place=entries[kind].place, inherited=inherited_keys, stated=frozenset(stated))

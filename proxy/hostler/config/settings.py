@@ -58,6 +58,7 @@ class VariantSettings(Tuning):
 
     place: str = field(default="", compare=False)  # The file, line and key, for messages.
     inherited: frozenset[str] = frozenset()  # The keys that were set on its model or under `defaults`.
+    stated: frozenset[str] = field(default=frozenset(), compare=False)  # Those, and the keys that it sets itself.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -90,8 +90,8 @@ def task(value: Value) -> Task:
 
 
 def preference(value: Value) -> tuple[str, ...]:
-    """Reads `prefer`: formats in their order, or `fastest`."""
-    return tuple(_allowed_word(value, name, [*Format, "fastest"]) for name in names(value))
+    """Reads `prefer`: formats and places in their order, or `fastest`."""
+    return tuple(_allowed_word(value, name, [*Format, "local", "remote", "fastest"]) for name in names(value))
 
 
 def names(value: Value) -> tuple[str, ...]:

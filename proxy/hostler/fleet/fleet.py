@@ -422,4 +422,5 @@ class Fleet:
 
 
 def _stall_words(worker: Worker) -> str:
-    return f"showed no progress for its `stall_timeout` of {worker.variant.settings.stall_timeout:g} s"
+    stall = "was out of reach" if worker.absence else "showed no progress"
+    return f"{stall} for its `stall_timeout` of {worker.variant.settings.stall_timeout:g} s"

@@ -58,7 +58,7 @@ def _take_report(worker: Worker, state: FarState, report: Report) -> None:
     for request in activity.open_requests:
         progress = report.requests.get(request.id)
         if progress:
-            request.far_phase = progress.phase
+            request.far_phases.setdefault(progress.phase, now)
             request.share = progress.share
             activity.note_progress(request)
         if progress or not request.awaited or request.progress != request.progress_at_report:

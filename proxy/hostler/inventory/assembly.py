@@ -13,7 +13,7 @@ from hostler_backends.models.source import Repo
 
 from ..budget import Budget
 from ..catalog import Catalog, Model
-from ..config import Settings, VariantSettings, inherit
+from ..config import ModelSettings, Settings, VariantSettings, inherit
 from ..upstream.listing import Listing
 from ..variants import AnyVariant, Unservable, Variant, engine_for, environment, from_command, from_file, unreadable
 from .attached import listed_variants, on_server
@@ -75,11 +75,15 @@ class Assembly:
 
         Unless `resume` says otherwise, any variant may finish its replies, because its own is gone with the machine.
         """
-        stated = self.settings.defaults.resume if "resume" in self.settings.stated_defaults else None
-        for own in self.settings.models[name].variants if name in self.settings.models else ():
-            if "resume" in own.inherited or own.resume != self.settings.defaults.resume:
-                stated = own.resume
-        return replace(variant, model=name, settings=replace(variant.settings, resume=stated or "any_variant"))
+        resume = self._stated_resume(name) or "any_variant"
+        return replace(variant, model=name, settings=replace(variant.settings, resume=resume))
+
+    def _stated_resume(self, name: str) -> str | None:
+        """Returns the `resume` that the config gives for a model, if it gives one."""
+        for own in self.settings.models.get(name, ModelSettings()).variants:
+            if "resume" in own.stated:
+                return own.resume
+        return self.settings.defaults.resume if "resume" in self.settings.stated_defaults else None
 
     def _configured_variants(self, name: str, settings: VariantSettings) -> list[AnyVariant]:
         if settings.server:
@@ -158,14 +162,17 @@ def _ranked(variants: Sequence[AnyVariant], prefer: Sequence[str] = ()) -> tuple
 
     Servers that know the model by the same name share a rank, and so share the load.
     """
-    formats = [kind for kind in prefer if kind in tuple(Format)] or DEFAULT_ORDER
+    names_a_format = any(word in tuple(Format) for word in prefer)
+    order = prefer if names_a_format else [*prefer, *DEFAULT_ORDER]
     first_position: dict[str, int] = {}  # By the name that servers know the model by.
     places = []
     for position, variant in enumerate(variants):
         if variant.settings.server:
             position = first_position.setdefault(variant.settings.model or variant.model, position)
-        format_position = formats.index(variant.format) if variant.format in formats else len(formats)
-        places.append((format_position, position))
+        own_words = (variant.format, "remote" if variant.settings.server else "local")
+        # The first word that fits a variant decides, and any later one breaks a tie.
+        misfits = tuple(word not in own_words for word in order)
+        places.append((misfits, position))
     ranks = sorted(set(places))
     by_speed = "fastest" in prefer
     ranked = [

@@ -109,7 +109,10 @@ class Inventory:
                 return selection
         # A server may have come up, or a file been put in place.
         await asyncio.shield(self._jobs.start("refresh", self._refresh()))
-        selection = self.catalog.select(name)
+        try:
+            selection = self.catalog.select(name)
+        except HostlerError as error:
+            raise replace(error, message=" ".join([error.message, *self.servers.absences()])) from None
         repos = missing_repos(selection.variants)
         if repos and not selection.servable:
             await asyncio.wait([self._jobs.start(repo, self._download(repo)) for repo in repos])

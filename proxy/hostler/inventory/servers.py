@@ -44,6 +44,11 @@ class Servers:
         follower = self._followers.get(name)
         return follower.problem if follower and self._is_fed(name) else self.listings[name].problem
 
+    def absences(self) -> list[str]:
+        """Says which paired machines have not told of their models since Hostler started, and why."""
+        unheard = [name for name in self._hosts if self.listings[name].offered is None]
+        return [f"It may be on the machine {name}, which {self.problem_of(name)}." for name in unheard]
+
     def machines(self) -> list[Machine]:
         """Lists this machine and the others."""
         machines = [Machine(LOCAL, "local", address=None, problem=None)]

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hostler_backends.models.info import Format
+from hostler_backends.models.names import QUANTIZATION
 
 from ..variants import LOCAL
 from .store import Guest, Invitation, PairingError, Pairings, digest
@@ -101,7 +102,7 @@ def free_name(wanted: str, taken: Collection[str]) -> str:
     stem = plain_name(wanted) or "machine"
     name = stem
     number = 1
-    while name in taken or name in _RESERVED_NAMES:
+    while name in taken or name in _RESERVED_NAMES or QUANTIZATION.fullmatch(name):
         number += 1
         name = f"{stem}-{number}"
     return name

@@ -49,13 +49,24 @@ class Meter:
         worker = grant.worker
         variant = worker.variant
         self.waiting_for = ()
-        self.on_worker = None
+        self._end_try()
         self._tries.append(Try(worker.id, variant.machine, variant.format, grant.reason, resumes, grant.estimate))
         self._waiting += time.monotonic() - asked_at
         if worker.ready_at is not None and worker.ready_at > asked_at:
             self._loading += worker.ready_at - max(worker.started_at, asked_at)
         if not resumes:
             self._forget_reply()
+
+    def _end_try(self) -> None:
+        """Counts the time that the last try spent in another Hostler's queue, or waiting for a load there."""
+        request = self.on_worker
+        self.on_worker = None
+        if request and request.far_phases:
+            has_own_output = self._first_output_at > request.opened_at
+            until = self._first_output_at if has_own_output else time.monotonic()
+            loading = request.far_seconds("load", until)
+            self._loading += loading
+            self._waiting += loading + request.far_seconds("queue", until)
 
     def add_wait(self, seconds: float) -> None:
         """Notes a wait on the worker itself, for room in its KV pool."""
@@ -86,9 +97,10 @@ class Meter:
             return Progress("queue")
         if self._output_chunks and not request.unread_tokens:
             return Progress("decode")
-        return Progress(request.far_phase or "prefill", request.share)
+        return Progress(next(reversed(request.far_phases), "prefill"), request.share)
 
     def record(self, error: HostlerError | None, client_left: bool = False) -> RequestRecord:
+        self._end_try()
         duration = time.monotonic() - self.arrived
         outcome = "ok"
         if client_left:

@@ -94,7 +94,7 @@ def variants_to_try(state: RetryState, candidates: list[Variant]) -> list[Varian
         return candidates
     if not candidates:
         # A model with no variant for the request at all has been refused before this, so it is a resume.
-        reason = "no variant that may finish it is known to continue one. See `continues` and `resume`"
+        reason = "no variant that may finish it is up and known to continue one. See `continues` and `resume`"
         raise _not_resumed(state.error, reason)
     variants = [variant for variant in candidates if not _is_ruled_out(state, variant)]
     if not variants:

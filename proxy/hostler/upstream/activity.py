@@ -48,9 +48,17 @@ class OpenRequest:
     # The rest is for a request to another Hostler.
     id: str = ""
     can_move: Callable[[], bool] | None = None  # Says whether another machine could take it over now.
-    far_phase: str | None = None
+    far_phases: dict[str, float] = field(default_factory=dict)  # When each was first reported, in their order.
     known_at: float = 0  # When that Hostler last showed that it has the request.
     progress_at_report: int = 0
+
+    def far_seconds(self, phase: str, until: float) -> float:
+        """Returns how long the other Hostler had it in a phase, up to a moment by which that phase was surely over."""
+        began = self.far_phases.get(phase)
+        if began is None:
+            return 0
+        later_starts = [start for start in self.far_phases.values() if start > began]
+        return max(min([*later_starts, until]) - began, 0)
 
 
 @dataclass(eq=False)

@@ -107,7 +107,7 @@ class Feeds:
 
 
 def _offered(catalog: Catalog) -> tuple[FarVariant, ...]:
-    """Lists this machine's own variants. Those on other Hostlers are left out, since a request is forwarded once."""
+    """Lists all variants but those on other Hostlers, since a request is forwarded only once."""
     models = [model for model in catalog.models.values() if model.is_listed]
     return tuple(_described(variant) for model in models for variant in model.variants if not variant.is_on_hostler)
 
