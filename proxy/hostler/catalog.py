@@ -4,8 +4,8 @@ A name is a model's name or alias, and may end in a selector such as `:mlx` or `
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
@@ -15,6 +15,7 @@ from hostler_backends.discovery import Skipped
 from hostler_backends.models.info import Format
 from hostler_backends.models.names import QUANTIZATION
 from hostler_backends.protocol.abilities import Ability
+from hostler_backends.protocol.preset import Preset
 
 from .errors import HostlerError, unavailable
 from .variants import LOCAL, AnyVariant, Unservable, Variant
@@ -31,6 +32,8 @@ class Model:
     variants: tuple[AnyVariant, ...]  # By rank.
     aliases: tuple[str, ...] = ()
     qualified_names: tuple[str, ...] = ()  # A found model's `OWNER/NAME`, which counts if nothing else matches.
+    preset: Preset = field(default_factory=Preset)
+    base: str | None = None  # The model whose variants it shares, if it is only a preset of that.
 
     @property
     def servable(self) -> list[Variant]:
@@ -39,7 +42,8 @@ class Model:
     @property
     def is_listed(self) -> bool:
         """Whether the model list has it. What the config names always is, and anything else while it can be served."""
-        return any(isinstance(variant, Variant) or variant.settings.place for variant in self.variants)
+        is_configured = self.base is not None or any(variant.settings.place for variant in self.variants)
+        return is_configured or bool(self.servable)
 
     @property
     def preloads(self) -> bool:
@@ -71,11 +75,14 @@ class Selection(Struct, frozen=True):
     def can(self, needs: frozenset[Ability]) -> bool:
         return any(needs <= variant.adapter.abilities for variant in self.servable)
 
-    def able_to(self, needs: frozenset[Ability]) -> list[Variant]:
-        """Returns the variants that can serve a request with these needs, or raises the reason that none can."""
+    def able_to(self, needs: frozenset[Ability], fields: Mapping[Ability, str] | None = None) -> list[Variant]:
+        """Returns the variants that can serve a request with these needs, or raises the reason that none can.
+
+        `fields` names the request's field behind a need, so that the reason can.
+        """
         able = [variant for variant in self.servable if needs <= variant.adapter.abilities]
         if not able:
-            raise self._why_unavailable(needs) or self._why_unable(needs)
+            raise self._why_unavailable(needs) or self._why_unable(needs, fields or {})
         return able
 
     def _why_unavailable(self, needs: frozenset[Ability]) -> HostlerError | None:
@@ -92,13 +99,16 @@ class Selection(Struct, frozen=True):
             return HostlerError(400, "model_too_large", f"{self.model.name} doesn't fit. {problems}", param="model")
         return unavailable("model_unavailable", f"{self.model.name} can't be served now. {problems}", retry_after=5)
 
-    def _why_unable(self, needs: frozenset[Ability]) -> HostlerError:
+    def _why_unable(self, needs: frozenset[Ability], fields: Mapping[Ability, str]) -> HostlerError:
         reasons = []
+        param = "model"
         for variant in self.servable:
             lacking = next(each for each in Ability if each in needs - variant.adapter.abilities)
-            reasons.append(f"{variant.format} on {variant.adapter.name} can't {lacking}")
+            param = fields.get(lacking, param)
+            deed = f"take `{param}`" if lacking in fields else lacking
+            reasons.append(f"{variant.format} on {variant.adapter.name} can't {deed}")
         message = f"{self.model.name} can't serve this request: {'; '.join(dict.fromkeys(reasons))}."
-        return HostlerError(400, "unsupported", f"{message} Use another model or variant.", param="model")
+        return HostlerError(400, "unsupported", f"{message} Use another model or variant.", param=param)
 
 
 class Catalog:
@@ -123,7 +133,7 @@ class Catalog:
 
     @property
     def variants(self) -> list[AnyVariant]:
-        return [variant for model in self.models.values() for variant in model.variants]
+        return list(dict.fromkeys(variant for model in self.models.values() for variant in model.variants))
 
     @property
     def unservable(self) -> list[Unservable]:

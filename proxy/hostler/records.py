@@ -50,6 +50,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     tokens_per_second: float | None
     tokens: Tokens | None  # It is None if the worker reported no usage.
     cache: CacheReport | None = None  # It is None unless one of the engines finished a single reply.
+    dropped_messages: int = 0  # The oldest ones, which were left out so that the chat would fit.
 
     @property
     def last_try(self) -> Try | None:
@@ -85,6 +86,7 @@ def _as_json(record: RequestRecord) -> dict[str, Any]:
         "model": record.model,
         "format": last_try.format if last_try else None,
         "worker": last_try.worker if last_try else None,
+        "dropped_messages": record.dropped_messages,
         "machine": last_try.machine if last_try else None,
         "reason": last_try.reason if last_try else "",
         "outcome": record.outcome,

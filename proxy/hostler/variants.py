@@ -75,7 +75,7 @@ class _Described:
         settings = self.settings
         if settings.server:
             return f"{settings.model or self.model} on {settings.server}"
-        return settings.command[0] if settings.command else str(settings.source)
+        return settings.command[0] if settings.command else str(settings.source or self.model)
 
     @property
     def machine(self) -> str:

@@ -8,6 +8,7 @@ import json
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -209,6 +210,8 @@ RECIPES = {
     "wide-fp32": wide_checkpoint,
     "wide-Q8_0.gguf": lambda out: gguf_of(wide_checkpoint, out),
     "parrot-fp32": parrot.checkpoint,
+    "parrot-coder-fp32": partial(parrot.checkpoint, fills_in=True),
+    "parrot-coder-Q8_0.gguf": lambda out: gguf_of(partial(parrot.checkpoint, fills_in=True), out),
     "parrot-Q8_0.gguf": lambda out: gguf_of(parrot.checkpoint, out),
     "SmolLM2-135M-Instruct-Q8_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q8_0),
     "SmolLM2-135M-Instruct-Q4_0.gguf": lambda out: chat_gguf(fetch(CHAT), out, Q.Q4_0),

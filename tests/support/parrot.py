@@ -33,6 +33,7 @@ _FORKS = {
 }
 _SPECIAL = ["<|im_start|>", END]
 _WORDS = list(dict.fromkeys(word for way in (_SPECIAL, _MAIN, *_FORKS.values()) for word in way if len(word) > 1))
+_MARKERS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 WIDTH = 320
 
 TEMPLATE = r"""
@@ -73,10 +74,11 @@ def take(*forks):
 
 
 def _id(token):
-    return ord(token) if len(token) == 1 else 256 + _WORDS.index(token)
+    return ord(token) if len(token) == 1 else 256 + [*_WORDS, *_MARKERS].index(token)
 
 
-def checkpoint(out: Path) -> Path:
+def checkpoint(out: Path, fills_in=False) -> Path:
+    """With `fills_in` it has the markers for filling in the middle, and gives its answer right after the last."""
     import numpy as np
     from safetensors.numpy import save_file
 
@@ -85,10 +87,14 @@ def checkpoint(out: Path) -> Path:
     for way in (_MAIN, *_FORKS.values()):
         for step, (last, token) in enumerate(pairwise(way)):
             table[_id(token), _id(last)] = 40 if way is not _MAIN and step == 0 else 50
+    words = _WORDS
+    if fills_in:
+        words = [*_WORDS, *_MARKERS]
+        table[_id("One"), _id(_MARKERS[-1])] = 50
     layer = {f"self_attn.{each}_proj": (64, WIDTH) for each in "qkv"} | {"self_attn.o_proj": (WIDTH, 64)}
     layer |= {"mlp.gate_proj": (32, WIDTH), "mlp.up_proj": (32, WIDTH), "mlp.down_proj": (WIDTH, 32)}
     layer |= {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
-    size = 256 + len(_WORDS)
+    size = 256 + len(words)
     tensors = {f"model.layers.0.{name}.weight": np.zeros(shape, "f4") for name, shape in layer.items()}
     tensors["model.embed_tokens.weight"] = np.eye(size, WIDTH, dtype="f4")
     tensors["model.norm.weight"] = np.full(WIDTH, WIDTH**-0.5, "f4")
@@ -100,20 +106,20 @@ def checkpoint(out: Path) -> Path:
     config |= {"intermediate_size": 32, "rms_norm_eps": 1e-9, "rope_theta": 1e4, "max_position_embeddings": 32768}
     config |= {"tie_word_embeddings": False, "eos_token_id": _id(END), "bos_token_id": _id(_SPECIAL[0])}
     (out / "config.json").write_text(json.dumps(config))
-    _write_tokenizer(out)
+    _write_tokenizer(out, words)
     return out
 
 
-def _write_tokenizer(out):
+def _write_tokenizer(out, words):
     from gguf.vocab import bytes_to_unicode
     from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
     letters = bytes_to_unicode()
-    vocabulary = {letters[byte]: byte for byte in range(256)} | {word: _id(word) for word in _WORDS}
+    vocabulary = {letters[byte]: byte for byte in range(256)} | {word: _id(word) for word in words}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens([AddedToken(word, special=word in _SPECIAL, normalized=False) for word in _WORDS])
+    tokenizer.add_tokens([AddedToken(word, special=word in _SPECIAL + _MARKERS, normalized=False) for word in words])
     tokenizer.save(str(out / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "chat_template": TEMPLATE}
     (out / "tokenizer_config.json").write_text(json.dumps(config))

@@ -8,6 +8,7 @@ from itertools import count
 
 from ..models.info import Format, ModelInfo
 from ..models.names import alphanumeric, one_word
+from ..protocol.preset import Preset
 from .naming import name_includes
 from .walk import Build
 
@@ -34,6 +35,11 @@ class Group:
         """The names that its builds have in Ollama and from other publishers, each one once."""
         aliases = [one_word(build.alias) for build in self.found if build.alias]
         return tuple(dict.fromkeys([*aliases, *self.other_names]))
+
+    @property
+    def preset(self) -> Preset:
+        """Its settings in Ollama. They hold for all its builds, so that the answer doesn't depend on which one runs."""
+        return next((build.preset for build in self.found if build.preset), Preset())
 
     @property
     def qualified_names(self) -> tuple[str, ...]:

@@ -17,6 +17,8 @@ from pathlib import Path
 from ..models.info import ModelError, ModelInfo, as_section
 from ..models.json_file import read_json
 from ..models.names import quantization_in, short_name
+from ..protocol.preset import Preset
+from .ollama_settings import read_preset
 
 MANIFEST_FOLDERS = ("manifests-v2", "manifests")  # Where both have a tag, the first one's is the current one.
 
@@ -42,6 +44,7 @@ class Manifest:
     alias: str | None  # in Ollama's spelling, such as qwen3:8b
     weights: Path
     projector: Path | None
+    preset: Preset
 
 
 def manifest_files(store: Path) -> list[Path]:
@@ -69,6 +72,10 @@ def read_manifest(store: Path, file: Path) -> Manifest:
         raise ModelError(f"{file} needs an adapter, and would be another model without it.")
     if not blobs["model"].exists():
         raise ModelError(f"{file} is a download that has not finished.")
+    try:
+        preset = read_preset(blobs)
+    except (OSError, ModelError):
+        raise ModelError(f"{file} has a system prompt or parameters that can't be read. Pull it again.") from None
     owner, model, tag = file.parts[-3:]
     return Manifest(
         name=_name(model, tag),
@@ -76,6 +83,7 @@ def read_manifest(store: Path, file: Path) -> Manifest:
         alias=_alias(owner, model, tag),
         weights=blobs["model"],
         projector=blobs.get("projector"),
+        preset=preset,
     )
 
 

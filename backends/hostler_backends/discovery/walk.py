@@ -8,7 +8,7 @@ It asks `os.path` whether a path is a file or a folder, because `Path` raises wh
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from ..models import describe
 from ..models.info import Format, ModelError, ModelInfo
 from ..models.names import SHARD, is_draft, is_projector, short_name
 from ..models.source import snapshots
+from ..protocol.preset import Preset
 from .naming import Location, gguf_name_and_owner, name_includes
 from .ollama import MANIFEST_FOLDERS, manifest_files, read_manifest, why_only_ollama_loads
 
@@ -44,6 +45,7 @@ class Build:
     manifest: Path | None = None  # where Ollama's store lists it
     problem: str | None = None  # why no engine runs it, in words that follow its path
     is_refused: bool = False  # its engine won't load it, and it is kept so that a request for it is told why
+    preset: Preset | None = None  # the system prompt and the parameters that it has in Ollama
 
 
 @dataclass(frozen=True)
@@ -157,9 +159,8 @@ class Walk:
             # else qwen2.5-7b is the base model, and the two must not be taken for one.
             unnamed_finetune = "" if name_includes(manifest.name, info.finetune) else short_name(info.finetune)
             problem = why_only_ollama_loads(info, self._refusal_of(info)) or info.needs_args
-            self.found.append(
-                Build(info, manifest.name, manifest.owner, unnamed_finetune, manifest.alias, file, problem)
-            )
+            build = Build(info, manifest.name, manifest.owner, unnamed_finetune, manifest.alias, file, problem)
+            self.found.append(replace(build, preset=manifest.preset))
 
     def _add(self, path: Path, name: str, owner: str) -> None:
         """Reads a build's headers, and lists it as found or as skipped."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ..protocol.abilities import Ability
 from ..protocol.history import normalize_history
 from ..protocol.reader import AnyServerReader, ReplyReader
-from ..protocol.request import GENERATING, Json, Kind, Request
+from ..protocol.request import GENERATING, OUTSIDE_V1, Json, Kind, Request
 from ..protocol.template_rules import Shape, TemplateRules
 
 
@@ -39,6 +39,7 @@ TEXT_PROBE = Request(kind=Kind.COMPLETION, prompt="Hi", max_tokens=1, other=_GRE
 EMBED_PROBE = Request(kind=Kind.EMBEDDINGS, other={"input": Raw(b'"Hi"')})
 RERANK_PROBE = Request(kind=Kind.RERANK, other={"query": Raw(b'"Hi"'), "documents": Raw(b'["Hi"]')})
 PROBES = {probe.kind: probe for probe in (CHAT_PROBE, TEXT_PROBE, EMBED_PROBE, RERANK_PROBE)}
+PROBES |= dict.fromkeys(OUTSIDE_V1, Request(kind=Kind.TOKENIZE, other={"content": Raw(b'"Hi"')}))
 
 # These are OpenAI's, llama-server's and vLLM's words for a prompt that is too long.
 _TOO_LONG = (
@@ -85,6 +86,10 @@ class Adapter:
 
     def to_engine_request(self, request: Request, slot: int | None = None) -> Json:
         """Returns the body to send to the worker. `slot` is the KV cache slot to use, if Hostler chose one."""
+        if request.kind is Kind.TEMPLATE:
+            # It shows the very prompt that the chat would have.
+            body = self.to_engine_request(replace(request, kind=Kind.CHAT))
+            return {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
         body = self._to_body(self._prepare(request))
         if self._hostler_meets_stop_strings(request):
             body["stop"] = []

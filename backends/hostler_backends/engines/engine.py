@@ -30,12 +30,21 @@ from .adapter import EMBED_PROBE, RERANK_PROBE, TEXT_PROBE, Program
 from .cache_layout import CHECKPOINTS, CacheLayout, Rewind
 from .installation import packages_stamp, stamp
 from .simplify import simplify
-from .speculation import Drafter, Speculation
+from .speculation import Drafter, Speculation, flag_values
 from .tool_template import with_tools
 
 SAMPLING = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.0}
 """The sampling settings that apply where neither the request nor the model's makers chose any."""
 
+# Each request to an engine carries these fields, so the flags that would set their defaults do nothing.
+_FIELD_OF_FLAG = {
+    "--temp": "temperature",
+    "--temperature": "temperature",
+    "--top-p": "top_p",
+    "--top-k": "top_k",
+    "--min-p": "min_p",
+    "--max-tokens": "max_tokens",
+}
 _PROBES = {Task.CHAT: TEXT_PROBE, Task.EMBED: EMBED_PROBE, Task.RERANK: RERANK_PROBE}
 _NULL = Raw(b"null")
 
@@ -139,11 +148,19 @@ class Engine(Program):
     @cached_property
     def abilities(self) -> frozenset[Ability]:
         if self.info.task is Task.EMBED:
-            return frozenset({Ability.EMBED})
+            return frozenset({Ability.EMBED, Ability.TOKENIZE})
         if self.info.task is Task.RERANK:
-            return frozenset({Ability.RERANK})
-        abilities = self.chat_abilities | CONTINUING | {Ability.GENERATE}
+            return frozenset({Ability.RERANK, Ability.TOKENIZE})
+        abilities = self.chat_abilities | CONTINUING | {Ability.GENERATE, Ability.INFILL, Ability.TOKENIZE}
         return abilities if self.sees_images else abilities - {Ability.IMAGES}
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return tuple(
+            f"`{flag}` in its `args` has no effect. Write `request: {{{field}: {value}}}` on the model instead."
+            for flag, field in _FIELD_OF_FLAG.items()
+            for value in flag_values(self.args, flag)
+        )
 
     @property
     def sees_images(self) -> bool:

@@ -107,8 +107,8 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
     @property
     def notices(self) -> tuple[str, ...]:
         if flag_values(self.args, "--rpc") and not flag_values(self.args, "--device", "-dev"):
-            return (_RPC_WITHOUT_DEVICES,)
-        return ()
+            return (*super().notices, _RPC_WITHOUT_DEVICES)
+        return super().notices
 
     def cache_layout(self, concurrency: int) -> CacheLayout:
         is_old = self.build.has_old_slot_files

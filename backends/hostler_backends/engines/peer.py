@@ -7,7 +7,7 @@ from typing import Any
 
 from ..protocol.abilities import Ability
 from ..protocol.reader import LlamaServerReader, ReplyReader
-from ..protocol.request import GENERATING, Json, Request
+from ..protocol.request import GENERATING, Json, Kind, Request
 from .adapter import Adapter, Cause
 
 _CAUSES = {
@@ -42,6 +42,12 @@ class Peer(Adapter):
 
     def _prepare(self, request: Request) -> Request:
         return request
+
+    def _to_body(self, request: Request) -> Json:
+        body = super()._to_body(request)
+        if request.kind in (Kind.EMBEDDINGS, Kind.RERANK):
+            body["truncate"] = request.truncates
+        return body
 
 
 @dataclass(frozen=True, kw_only=True)

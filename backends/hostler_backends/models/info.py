@@ -34,6 +34,8 @@ class Task(StrEnum):
     CHAT = "chat"
     EMBED = "embed"
     RERANK = "rerank"
+    TRANSCRIBE = "transcribe"
+    SPEAK = "speak"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from .infill import FAMILIES, Markers
 from .request import Json
 from .template_probes import refused_shapes
 from .template_rules import Shape
@@ -12,6 +13,8 @@ Ask = Callable[[str, Json | None], Awaitable[Any]]
 """Posts a body to one of a worker's paths, or gets the path if there is no body, and returns the answer."""
 
 USUAL_CHARACTERS_PER_TOKEN = 5  # Few texts have more.
+MOST_CHARACTERS_PER_TOKEN = 32  # A single token may be longer, but no text consists of such tokens.
+_MOST_ADDED_TOKENS = 4
 _LONGEST_WHOLE = 2**19
 _PIECE_CHARACTERS = 2**14
 _NOT_NOW = (408, 429, 502, 503, 504)  # A busy or loading server, or a gateway before it, answers with these.
@@ -58,6 +61,39 @@ class EngineApi:
             if count > 2 * context:
                 return count * len(prompt) // min(start + step, len(prompt))
         return count
+
+    async def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        tokens = (await self._object("/tokenize", {"content": text, "add_special": add_special})).get("tokens")
+        return tokens if isinstance(tokens, list) else []
+
+    async def shortened(self, text: str, limit: int) -> str:
+        """Returns the longest start of a text that has at most so many tokens, with those that the model adds."""
+
+        async def fits(characters: int) -> bool:
+            return len(await self.tokenize(text[:characters], add_special=True)) <= limit
+
+        # No token is shorter than a byte.
+        if len(text) < limit and len(text.encode()) + _MOST_ADDED_TOKENS <= limit:
+            return text
+        too_many = min(len(text), limit * MOST_CHARACTERS_PER_TOKEN, _LONGEST_WHOLE)
+        if await fits(too_many):
+            return text[:too_many]
+        fitting = 1
+        while too_many - fitting > 1:
+            middle = (fitting + too_many) // 2
+            if await fits(middle):
+                fitting = middle
+            else:
+                too_many = middle
+        return text[:fitting]
+
+    async def infill_markers(self) -> Markers | None:
+        """Returns the model's tokens for filling in the middle, or None if it has none."""
+        for family in FAMILIES:
+            # Some tokenizers put a token for a space before the first.
+            if len(await self.tokenize("".join(family.tokens))) <= len(family.tokens) + 1:
+                return family
+        return None
 
     async def refused_shapes(self, model: str) -> frozenset[Shape]:
         """Returns the shapes of history that the model's chat template is seen to refuse.

@@ -13,15 +13,21 @@ Json = dict[str, Any]
 
 
 class Kind(StrEnum):
-    """What a request asks for. Each value is the worker's route for it, under /v1."""
+    """What a request asks for. Each value is the worker's route for it."""
 
     CHAT = "/chat/completions"
     COMPLETION = "/completions"
     EMBEDDINGS = "/embeddings"
     RERANK = "/rerank"
+    TRANSCRIPTION = "/audio/transcriptions"
+    SPEECH = "/audio/speech"
+    TOKENIZE = "/tokenize"
+    DETOKENIZE = "/detokenize"
+    TEMPLATE = "/apply-template"
 
 
 GENERATING = frozenset({Kind.CHAT, Kind.COMPLETION})
+OUTSIDE_V1 = frozenset({Kind.TOKENIZE, Kind.DETOKENIZE, Kind.TEMPLATE})  # The others' routes are under /v1.
 
 
 class SentMessages(list[Json]):
@@ -45,6 +51,7 @@ class Request(Struct, frozen=True, kw_only=True):
     kind: Kind
     model: str = ""  # The name as the client wrote it.
     needs: frozenset[Ability] = frozenset()
+    needed_for: Mapping[Ability, str] = {}  # The field that asks for an ability, where several could have.
 
     # The fields of the body that Hostler reads. None means that the client left a field out.
     messages: Sequence[Json] = ()
@@ -78,6 +85,7 @@ class Request(Struct, frozen=True, kw_only=True):
     translated: bool = False  # Hostler wrote the messages, from another API's history.
     constrained: bool = False  # A schema or a grammar shapes the output.
     images_optional: bool = False  # Only tools' results hold images, so a model that can't see may answer.
+    truncates: bool = False  # An input that is too long is cut to fit, and not refused.
     names_stop: bool = False  # The client must be told which stop string was met.
     keep_alive: float | None = None  # The seconds that the worker stays afterwards, in place of `idle_unload`.
     resumed: Resumed | None = None

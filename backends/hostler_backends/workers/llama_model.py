@@ -19,7 +19,7 @@ from .chat import CHATML, Chat
 from .constraint import constraint_for, requiring_llguidance
 from .llama_sampling import LogitsProcessor, sampler_options
 from .markup import ReplyStart, markup_of
-from .model import Body, ChoiceRequest, Generation, RequestError, Step, Steps, too_long
+from .model import Body, ChoiceRequest, Generation, RequestError, Step, Steps, check_token_ids, too_long
 
 _SEQUENCE = 0  # the id of the only sequence in llama.cpp's KV cache
 _MAX_TOKEN_BYTES = 1024
@@ -81,8 +81,12 @@ class LlamaModel:
         prompt, _ = self._chat_prompt(body)
         return prompt
 
-    def tokenize(self, text: str) -> list[int]:
-        return list(self._llama.tokenize(text.encode(), add_bos=False, special=True))
+    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        return list(self._llama.tokenize(text.encode(), add_bos=add_special, special=True))
+
+    def detokenize(self, tokens: list[int]) -> bytes:
+        check_token_ids(tokens, self._llama.n_vocab(), "tokens")
+        return bytes(self._llama.detokenize(tokens, special=True))
 
     def embeddings(self, texts: list[Any]) -> tuple[list[list[float]], int]:
         if not all(isinstance(text, str) for text in texts):

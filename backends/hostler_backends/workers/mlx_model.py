@@ -17,7 +17,7 @@ from .mlx_layers import needs_checkpoints
 from .mlx_sampling import make_logits_processors, make_sampler
 from .mlx_seams import GenerationThread, Submission, is_prefill_progress
 from .mlx_slots import Turn
-from .model import Body, ChoiceRequest, Generation, Step, Steps, unsupported
+from .model import Body, ChoiceRequest, Generation, Step, Steps, check_token_ids, unsupported
 
 
 class MlxModel:
@@ -73,8 +73,12 @@ class MlxModel:
         )
         return str(prompt)
 
-    def tokenize(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special))
+
+    def detokenize(self, tokens: list[int]) -> bytes:
+        check_token_ids(tokens, self.llguidance_tokenizer.vocab_size, "tokens")
+        return bytes(self.llguidance_tokenizer.decode_bytes(tokens))
 
     def embeddings(self, texts: list[Any]) -> tuple[list[list[float]], int]:
         raise unsupported("mlx-lm makes no embeddings.")

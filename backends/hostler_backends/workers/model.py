@@ -1,7 +1,7 @@
 """The interface between an engine and the code that both workers share."""
 
 import secrets
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -33,6 +33,11 @@ def too_long(tokens: int, context: int) -> RequestError:
     return RequestError(
         f"The prompt has {tokens} tokens, and the context holds {context} tokens.", "context_length_exceeded"
     )
+
+
+def check_token_ids(tokens: Iterable[int], vocabulary_size: int, field: str) -> None:
+    if not all(0 <= token < vocabulary_size for token in tokens):
+        raise RequestError(f"`{field}` takes token ids from 0 to {vocabulary_size - 1}.")
 
 
 class Penalties(NamedTuple):
@@ -91,8 +96,7 @@ class ChoiceRequest:
     def logit_bias(self, vocabulary_size: int) -> dict[int, float]:
         """What to add to the logit of each token id. It raises for an id that is not in the vocabulary."""
         bias = {int(token): float(value) for token, value in self.body.get("logit_bias", {}).items()}
-        if not all(0 <= token < vocabulary_size for token in bias):
-            raise RequestError(f"`logit_bias` takes token ids from 0 to {vocabulary_size - 1}.")
+        check_token_ids(bias, vocabulary_size, "logit_bias")
         return bias
 
 
@@ -148,8 +152,11 @@ class LoadedModel(Protocol):
     def render(self, body: Body) -> str:
         """The prompt that its chat template makes of a chat request."""
 
-    def tokenize(self, text: str) -> list[int]:
-        """The tokens of a text, without a BOS token added."""
+    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        """The tokens of a text. Only with `add_special` does it add a BOS token or the like."""
+
+    def detokenize(self, tokens: list[int]) -> bytes:
+        """The text of some tokens. It raises for an id that is not in the vocabulary."""
 
     def generate(self, request: ChoiceRequest) -> Generation:
         """Begins one choice. A bad request raises here, before anything is computed."""

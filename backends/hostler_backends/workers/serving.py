@@ -4,7 +4,7 @@ It answers these routes of llama-server's:
 
     GET   /health, /props
     POST  /v1/chat/completions, /v1/completions, /v1/embeddings
-    POST  /apply-template, /tokenize
+    POST  /apply-template, /tokenize, /detokenize
     POST  /slots/N?action=save, /slots/N?action=restore, /slots/N?action=erase
 
 Its only client is Hostler, which always asks for a stream, and cancels a request by hanging up.
@@ -92,7 +92,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/apply-template":
             self._send_json(200, {"prompt": self._model.render(body)})
         elif self.path == "/tokenize":
-            self._send_json(200, {"tokens": self._model.tokenize(body["content"])})
+            self._send_json(200, {"tokens": _tokens(self._model, body)})
+        elif self.path == "/detokenize":
+            self._send_json(200, {"content": self._model.detokenize(body["tokens"]).decode(errors="replace")})
         elif match := _SLOT_ROUTE.fullmatch(self.path):
             with self._lock:
                 self._act_on_slot(int(match["slot"]), match["action"], body)
@@ -244,6 +246,24 @@ def _choice_bodies(body: Body) -> Iterator[Body]:
             if "seed" in body:
                 choice_body["seed"] = body["seed"] + number  # with one seed, all the choices would be the same
             yield choice_body
+
+
+def _tokens(model: LoadedModel, body: Body) -> list[Any]:
+    """The tokens for a request to /tokenize."""
+    if body.get("parse_special") is False:
+        raise unsupported("This engine always reads special tokens as such. Leave `parse_special` out.")
+    tokens = model.tokenize(body["content"], body.get("add_special", False))
+    if not body.get("with_pieces"):
+        return tokens
+    return [{"id": token, "piece": _piece(model.detokenize([token]))} for token in tokens]
+
+
+def _piece(data: bytes) -> str | list[int]:
+    """A token's text, or its bytes if they are only part of a character."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
 
 
 def _embeddings(model: LoadedModel, body: Body) -> Body:

@@ -28,6 +28,9 @@ def parser() -> ArgumentParser:
     _add_command(commands, "models", "list what can be served, whether it fits, and what was skipped", json=True)
     _add_inspect(commands)
     _add_pull(commands)
+    _add_rm(commands)
+    _add_chat(commands)
+    _add_launch(commands)
     _add_load_and_unload(commands)
     _add_pair_and_join(commands)
     _add_caches(commands)
@@ -79,6 +82,26 @@ def _add_pull(commands: _Commands) -> None:
     pull = _add_command(commands, "pull", "download a model from Hugging Face")
     pull.add_argument("repo", metavar="REPO[:QUANT]", help="such as unsloth/Qwen3-8B-GGUF:Q4_K_M")
     pull.add_argument("--force", action="store_true", help="download it even if no engine here can run it")
+
+
+def _add_rm(commands: _Commands) -> None:
+    rm = _add_command(commands, "rm", "delete a model that was downloaded from Hugging Face", url=True)
+    rm.add_argument("model", metavar="MODEL", help="a name, perhaps with a selector, or REPO[:QUANT]")
+    rm.add_argument("-y", "--yes", action="store_true", help="don't ask first")
+
+
+def _add_chat(commands: _Commands) -> None:
+    chat = _add_command(commands, "chat", "talk to a model in the terminal", url=True)
+    chat.add_argument("model", metavar="MODEL")
+    chat.add_argument("prompt", nargs="*", metavar="PROMPT", help="answer this and any piped input, and exit")
+
+
+def _add_launch(commands: _Commands) -> None:
+    launch = _add_command(commands, "launch", "start a coding agent on a local model", url=True)
+    launch.add_argument("agent", choices=("claude", "codex", "opencode", "aider"))
+    launch.add_argument("--model", metavar="MODEL")
+    launch.add_argument("--print", action="store_true", help="only show the set-up")
+    launch.add_argument("agent_arguments", nargs="*", metavar="-- ARGS", help="passed on to the agent")
 
 
 def _add_load_and_unload(commands: _Commands) -> None:

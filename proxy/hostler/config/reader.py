@@ -16,6 +16,7 @@ from .file import read_document
 from .settings import FORMAT_VERSION, ModelSettings, ServerSettings, Settings, Tuning, VariantSettings
 
 _VARIANT_KINDS = ("source", "command", "server")
+_PRESET_KEYS = ("base", "aliases", "request", "force", "system")
 _SECTIONS = ("defaults", "models", "servers")
 _WHERE_KEYS_BELONG = {
     Settings: "at the top level",
@@ -63,7 +64,7 @@ def with_sources(settings: Settings, sources: list[str]) -> Settings:
     for text in sources:
         source = parse_source(text, Path.cwd())
         name = source_name(source)
-        model = models.get(name, ModelSettings())
+        model = replace(models.get(name, ModelSettings()), base=None)
         variant = inherit(settings.defaults, source=source, preload=True)
         models[name] = replace(model, aliases=(*model.aliases, text), variants=(variant, *model.variants))
     return replace(settings, models=models)
@@ -166,12 +167,23 @@ class _ModelReader:
             owner = self._model_by_name.setdefault(alias, name)
             if owner != name:
                 entries["aliases"].fail(f"{alias!r} already means the model {owner}. Remove one of them.")
+        if "base" in for_model:
+            self._check_preset(name, entries)
+            return ModelSettings(**for_model, base_place=entries["base"].place)
         if "variants" not in entries:  # The model is its own one variant.
             return ModelSettings(**for_model, variants=(self._variant(value, entries, for_variants, defaults),))
         for key in for_variants:
             if key not in keys_of(Tuning):
                 entries[key].fail("a model with `variants` takes this key on each variant. Move it there.")
         return ModelSettings(**for_model, variants=self._variants(entries["variants"], defaults | for_variants))
+
+    def _check_preset(self, name: str, entries: Mapping[str, Value]) -> None:
+        base = entries["base"].text()
+        if base.casefold() == name.casefold():
+            entries["base"].fail("names this model itself. Give the preset a name of its own.")
+        for key, value in entries.items():
+            if key not in _PRESET_KEYS:
+                value.fail(f"has no meaning beside `base`, because a preset runs on the workers of {base}. Move it.")
 
     def _variants(self, value: Value, inherited: dict[str, Any]) -> tuple[VariantSettings, ...]:
         """Reads a list of variants, each a source or a mapping."""
@@ -192,7 +204,9 @@ class _ModelReader:
         kinds = [kind for kind in _VARIANT_KINDS if kind in own]
         if len(kinds) != 1:
             problem = f"has both `{kinds[0]}` and `{kinds[1]}`" if kinds else "doesn't say what to run"
-            value.fail(f"{problem}. A variant takes exactly one of `source`, `command` and `server`.")
+            is_like_preset = not kinds and entries.keys() & {"request", "force", "system"}
+            hint = " For settings on another model, name that as the `base`." if is_like_preset else ""
+            value.fail(f"{problem}. A variant takes exactly one of `source`, `command` and `server`.{hint}")
         kind = kinds[0]
         if kind == "server" and own["server"] not in self._server_names:
             fix = suggest(own["server"], self._server_names) if self._server_names else "Add it there, with its `url`."

@@ -9,8 +9,10 @@ from hostler_backends.engines import ENGINES
 from hostler_backends.engines.speculation import Drafter
 from hostler_backends.models.info import Format, Task
 from hostler_backends.models.source import Source
+from hostler_backends.protocol.preset import Preset
+from hostler_backends.protocol.request import Json
 
-from . import amounts, shell, types
+from . import amounts, presets, shell, types
 from .amounts import Percent
 from .document import Value
 from .redaction import without_keys
@@ -67,8 +69,17 @@ class ModelSettings:
 
     aliases: Annotated[tuple[str, ...], types.names] = ()
     prefer: Annotated[tuple[str, ...], types.preference] = ()
+    base: Annotated[str | None, Value.text] = None
+    request: Annotated[Json, presets.request_fields] = field(default_factory=dict)
+    force: Annotated[Json, presets.request_fields] = field(default_factory=dict)
+    system: Annotated[str, presets.prompt] = ""
 
-    variants: tuple[VariantSettings, ...] = ()
+    variants: tuple[VariantSettings, ...] = ()  # A model with a `base` has none of its own.
+    base_place: str = field(default="", compare=False)  # The file, line and key, for messages.
+
+    @property
+    def preset(self) -> Preset:
+        return Preset(self.request, self.force, self.system)
 
 
 @dataclass(frozen=True, kw_only=True)

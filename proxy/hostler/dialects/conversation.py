@@ -10,9 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from hostler_backends.protocol.chunks import read_members
+from hostler_backends.protocol.fields import CHAT
 from hostler_backends.protocol.request import Json, Request
 
-from .openai import checks
+from .openai.checks import check_fields
 from .openai.requests import chat_request
 
 
@@ -94,7 +95,7 @@ class Conversation:
     def as_request(self, fields: Json) -> Request:
         """Returns the chat as a request with these further fields, checked as a client's own chat would be."""
         members = read_members(msgspec.json.encode(without_unset(fields) | self._tool_fields()))
-        values = checks.check_fields(members, checks.CHAT)
+        values = check_fields(members, CHAT)
         if self._turns:
             values["messages"] = [turn.as_message() for turn in self._turns]
         return replace(chat_request(members, values), translated=True)

@@ -40,8 +40,8 @@ async def time_probe(upstream: Upstream, probe: Request) -> float:
 def _holds_result(chunk: Chunk) -> bool:
     if chunk.has_output or token_count(chunk.usage, "completion_tokens"):
         return True
-    # Embeddings are listed in `data`, and scores in `results`.
-    return any(bytes(chunk.members.get(name, b"")).strip(b"[] ") for name in ("data", "results"))
+    # Embeddings are listed in `data`, scores in `results`, and tokens in `tokens`.
+    return any(bytes(chunk.members.get(name, b"")).strip(b"[] ") for name in ("data", "results", "tokens"))
 
 
 async def answers(upstream: Upstream, timeout: float) -> bool:

@@ -17,6 +17,7 @@ from ..config import ModelSettings, Settings, VariantSettings, inherit
 from ..upstream.listing import Listing
 from ..variants import AnyVariant, Unservable, Variant, engine_for, environment, from_command, from_file, unreadable
 from .attached import listed_variants, on_server
+from .presets import with_bases
 from .speculation import SpeculationChooser
 
 DEFAULT_ORDER = ["mlx", "gguf"] if APPLE_SILICON else ["gguf", "mlx"]
@@ -37,7 +38,8 @@ class Assembly:
         models = {}
         for name, configured in self.settings.models.items():
             variants = [each for settings in configured.variants for each in self._configured_variants(name, settings)]
-            models[name] = Model(name, _ranked(variants, configured.prefer), configured.aliases)
+            ranked = _ranked(variants, configured.prefer)
+            models[name] = Model(name, ranked, configured.aliases, preset=configured.preset, base=configured.base)
         # A name in the config hides the same name on the disk or on a server.
         taken = {name.casefold() for model in models.values() for name in (model.name, *model.aliases)}
         discovered, skipped = self._discover(taken)
@@ -46,7 +48,7 @@ class Assembly:
         fitted = self.budget.fit([variant for model in models.values() for variant in model.variants])
         for name, model in models.items():
             models[name] = replace(model, variants=tuple(fitted[variant] for variant in model.variants))
-        return Catalog(models.values(), skipped)
+        return Catalog(with_bases(models, self.settings, skipped), skipped)
 
     @cached_property
     def _speculation(self) -> SpeculationChooser:
@@ -59,7 +61,7 @@ class Assembly:
             paired = [variant for variant in remote if self.listings[variant.machine].pin]
             name = far_name if far_name in models or not paired else names.get(far_name.casefold(), far_name)
             configured = self.settings.models.get(name)
-            if name.casefold() in taken and not (configured and paired):
+            if name.casefold() in taken and not (configured and configured.variants and paired):
                 continue
             added = [
                 self._joining(name, each) if each in paired else each for each in (paired if configured else remote)
@@ -138,7 +140,7 @@ class Assembly:
             plain_aliases = [alias for alias in group.aliases if "*" not in alias and "?" not in alias]
             aliases = tuple(alias for alias in plain_aliases if alias.casefold() not in taken)
             if variants:
-                models[name] = Model(name, _ranked(variants), aliases, group.qualified_names)
+                models[name] = Model(name, _ranked(variants), aliases, group.qualified_names, group.preset)
         return models, skipped
 
     def _refusal_of(self, info: ModelInfo) -> str | None:

@@ -1,4 +1,4 @@
-"""The attempt for embeddings and rerank, whose reply is a JSON document and no stream."""
+"""The attempt for embeddings, rerank and tokenising, whose reply is a JSON document and no stream."""
 
 import msgspec
 from msgspec import Raw
@@ -19,6 +19,8 @@ from .attempt import Sink
 from .lengths import long_enough
 from .meter import Meter
 from .retry import Failure, RetryState
+from .truncation import truncated
+from .vectors import with_dimensions
 
 # Inputs to embed go to the worker so many at a time. No reply is then large enough to hold up the event loop, each
 # shows the watchdog progress, and other requests get their turns in between.
@@ -42,7 +44,7 @@ class Documents:
         self._machines: set[str] = set()  # Those that could run the current try.
 
     async def candidates(self, selection: Selection) -> list[Variant]:
-        return await long_enough(selection.able_to(self._request.needs), self._request)
+        return await long_enough(selection.able_to(self._request.needs, self._request.needed_for), self._request)
 
     async def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
         self._machines = {variant.machine for variant in variants}
@@ -62,9 +64,7 @@ class Documents:
         self._sink.begin(worker)
         vector_bytes = 0
         for number, batch in enumerate(await offload(self._request.size, _batches, self._request)):
-            with Exchange(worker.upstream, batch, self._sender, can_move=lambda: len(self._machines) > 1) as exchange:
-                self._meter.on_worker = exchange.open
-                (chunk,) = await exchange.read()
+            chunk = await self._ask(worker, await truncated(worker, batch))
             vector_bytes += len(chunk.members.get("data", b""))
             if vector_bytes > _MAX_VECTOR_BYTES:
                 message = f"The vectors would take over {_MAX_VECTOR_BYTES >> 20} MiB. Send fewer inputs at a time."
@@ -77,6 +77,17 @@ class Documents:
                 await self._sink.write([chunk])
             except UNREADABLE:
                 raise not_a_reply(worker.id) from None
+
+    async def _ask(self, worker: Worker, request: Request) -> Chunk:
+        with Exchange(worker.upstream, request, self._sender, can_move=lambda: len(self._machines) > 1) as exchange:
+            self._meter.on_worker = exchange.open
+            (chunk,) = await exchange.read()
+        # Engines ignore `dimensions`. Any other worker is trusted with it.
+        if worker.variant.info and request.kind is Kind.EMBEDDINGS and "dimensions" in request.other:
+            dimensions = msgspec.json.decode(request.other["dimensions"], type=int)
+            data = chunk.members["data"]
+            chunk.members["data"] = await offload(len(data), with_dimensions, data, dimensions) if dimensions else data
+        return chunk
 
     def failure(self, error: HostlerError, worker: Worker | None) -> Failure:
         return Failure(error=error, worker=worker)

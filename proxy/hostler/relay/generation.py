@@ -19,6 +19,7 @@ from ..upstream.upstream import Sender
 from ..variants import Variant
 from .attempt import Sink
 from .held_calls import HeldCalls
+from .infill import spell_infill
 from .lengths import check_length, long_enough
 from .meter import Meter
 from .retry import Failure, RetryState
@@ -54,7 +55,7 @@ class Generation:
         return self._has_tried and self._transcript.is_whole
 
     async def candidates(self, selection: Selection) -> list[Variant]:
-        variants = selection.able_to(self._request.needs)
+        variants = selection.able_to(self._request.needs, self._request.needed_for)
         self._has_selector = selection.has_selector
         if self.committed:
             return self._transcript.resume_candidates(variants, selection.has_selector)
@@ -96,6 +97,7 @@ class Generation:
             self._transcript = Transcript(request, worker.variant)
             self._has_tried = True
 
+        request = await spell_infill(worker, request)
         await check_length(worker, request)
         asked_at = time.monotonic()
         claim = await worker.cache.admit(self._fingerprint, request, self._is_fragile(worker.variant))

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from hostler_backends.protocol.attachments import full_length
-from hostler_backends.protocol.engine_api import USUAL_CHARACTERS_PER_TOKEN
+from hostler_backends.protocol.engine_api import MOST_CHARACTERS_PER_TOKEN, USUAL_CHARACTERS_PER_TOKEN
 from hostler_backends.protocol.request import Kind, Request
 
 from ..errors import HostlerError, Retry
@@ -19,20 +19,21 @@ from ..offload import offload
 from ..upstream.activity import BYTES_PER_TOKEN
 from ..variants import Variant
 
-# Prose and code have about 4. A single token may be longer, but no text consists of such tokens.
-_MOST_CHARACTERS_PER_TOKEN = 32
+_BESIDE_PROMPT = ("suffix", "input_extra")
 _LEAST_BYTES_TO_COUNT = 2**16
 _COUNT_TOLERANCE = 1.01  # A count in pieces may be a little high.
 
 
 async def long_enough(variants: list[Variant], request: Request) -> list[Variant]:
     """Returns the variants that may have room for the prompt, or raises the error that makes an agent compact."""
+    if request.truncates and request.kind is not Kind.CHAT:
+        return variants
     # The `context` of a command or a server only informs routing, so only an engine's counts here.
     contexts = [variant.context for variant in variants if variant.info and variant.context]
-    if not contexts or (request.size <= min(contexts) * _MOST_CHARACTERS_PER_TOKEN and not request.attachments):
+    if not contexts or (request.size <= min(contexts) * MOST_CHARACTERS_PER_TOKEN and not request.attachments):
         return variants
     characters = await offload(request.size, _longest_prompt, request)
-    least_tokens = characters // _MOST_CHARACTERS_PER_TOKEN
+    least_tokens = characters // MOST_CHARACTERS_PER_TOKEN
     fitting = [variant for variant in variants if not variant.info or least_tokens <= (variant.context or 0)]
     if fitting:
         return fitting
@@ -62,12 +63,12 @@ async def check_length(worker: Worker, request: Request) -> None:
 
 def _longest_prompt(request: Request) -> int:
     """Returns the characters of a chat, or of the longest of a request's prompts, inputs or documents."""
-    if request.kind is Kind.CHAT:
+    if request.kind in (Kind.CHAT, Kind.TEMPLATE):
         return sum(full_length(text) for message in request.messages for text in _texts_of(message))
     if request.kind is Kind.COMPLETION:
-        return _longest_text(request.prompt)
-    fields = [request.other[name] for name in ("input", "query", "documents") if name in request.other]
-    return max(_longest_text(msgspec.json.decode(field)) for field in fields)
+        return _longest_text(request.prompt) + sum(len(request.other.get(name, b"")) for name in _BESIDE_PROMPT)
+    fields = [request.other[name] for name in ("input", "query", "documents", "content") if name in request.other]
+    return max((_longest_text(msgspec.json.decode(field)) for field in fields), default=0)
 
 
 def _longest_text(value: Any) -> int:

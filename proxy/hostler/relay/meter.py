@@ -29,6 +29,7 @@ class Meter:
         self.waiting_for: Sequence[WorkerGroup] = ()  # The groups that could serve it, while it has no worker.
         self.on_worker: OpenRequest | None = None  # Its current try, once that has been sent.
         self.model = ""  # The name in the catalog, once the relay has looked it up.
+        self.dropped_messages = 0
         self.is_listed = True
         self.cache: CacheReport | None = None
         self._api = api
@@ -125,6 +126,7 @@ class Meter:
             tokens_per_second=self._decoding_speed(tokens),
             tokens=tokens,
             cache=self.cache,
+            dropped_messages=self.dropped_messages,
         )
 
     def _tokens(self) -> Tokens | None:

@@ -5,13 +5,14 @@ import time
 from msgspec.structs import replace
 
 from hostler_backends.protocol.abilities import Ability
-from hostler_backends.protocol.request import GENERATING, Request
+from hostler_backends.protocol.request import GENERATING, Json, Request
 
 from ..caches import Conversations
 from ..catalog import Selection
 from ..errors import HostlerError
 from ..fleet import Fleet
 from ..inventory import Inventory
+from ..offload import offload
 from ..upstream.upstream import Sender
 from .attempt import Attempt, Sink
 from .blame import run_and_assign_blame
@@ -20,6 +21,7 @@ from .count import count_tokens
 from .documents import Documents
 from .generation import Generation
 from .meter import Meter
+from .old_turns import without_old_turns
 from .retry import FIRST_TRY, next_try, variants_to_try
 
 
@@ -38,20 +40,33 @@ class Relay:
             await sink.finish({"prompt_tokens": await self._count(call.request, sender, meter)})
         else:
             if call.images_optional:
-                call = text_only_fallback(call, await self._select(call.model, sender, meter))
+                call = text_only_fallback(call, await self.select(call.model, sender, meter))
+            await sink.finish(await self._answer(call, sender, sink, meter))
+
+    async def _answer(self, request: Request, sender: Sender, sink: Sink, meter: Meter) -> Json | None:
+        """Writes the reply to the sink, and returns its usage."""
+        while True:
             attempt: Attempt
-            if call.kind in GENERATING:
-                attempt = Generation(call, sender, sink, meter, self._conversations)
+            if request.kind in GENERATING:
+                attempt = Generation(request, sender, sink, meter, self._conversations)
             else:
-                attempt = Documents(call, sender, sink, meter)
-            await self._try_until_done(call.model, attempt, sender, meter)
-            await sink.finish(attempt.usage)
+                attempt = Documents(request, sender, sink, meter)
+            try:
+                await self._try_until_done(request.model, attempt, sender, meter)
+                return attempt.usage
+            except HostlerError as error:
+                may_shorten = request.truncates and error.code == "context_length_exceeded" and not attempt.committed
+                shorter = await offload(request.size, without_old_turns, request, error) if may_shorten else None
+                if shorter is None:
+                    raise
+            meter.dropped_messages += len(request.messages) - len(shorter.messages)
+            request = shorter
 
     async def _try_until_done(self, name: str, attempt: Attempt, sender: Sender, meter: Meter) -> None:
         state = FIRST_TRY
         while True:
             # The name is looked up for each try, because the catalog may have changed.
-            selection = await self._select(name, sender, meter)
+            selection = await self.select(name, sender, meter)
             variants = variants_to_try(state, await attempt.candidates(selection))
             ticket = await attempt.ticket(variants, state)
             meter.waiting_for = self._fleet.groups_of(variants)
@@ -69,19 +84,19 @@ class Relay:
                 state = next_try(state, attempt.failure(error, worker))
 
     async def _load(self, load: Load, sender: Sender, meter: Meter) -> None:
-        selection = await self._select(load.model, sender, meter)
+        selection = await self.select(load.model, sender, meter)
         if load.keep_alive == 0:
             await self._fleet.unload(selection.variants)
         else:
             await self._fleet.load(selection.able_to(frozenset()), load.keep_alive)
 
     async def _count(self, request: Request, sender: Sender, meter: Meter) -> int:
-        selection = await self._select(request.model, sender, meter)
+        selection = await self.select(request.model, sender, meter)
         # Counts come in bursts, and would push the real requests out of the list.
         meter.is_listed = False
         return await count_tokens(text_only_fallback(request, selection), self._fleet.running(selection.variants))
 
-    async def _select(self, name: str, sender: Sender, meter: Meter) -> Selection:
+    async def select(self, name: str, sender: Sender, meter: Meter) -> Selection:
         selection = await self._inventory.select(name)
         meter.model = selection.model.name
         return selection.for_peer(sender.variant_id) if sender.peer else selection

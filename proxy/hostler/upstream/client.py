@@ -17,6 +17,7 @@ from weakref import WeakSet
 import msgspec
 
 from hostler_backends.protocol.attachments import Parts
+from hostler_backends.protocol.request import OUTSIDE_V1
 
 from .. import descriptors
 from ..variants import Pin
@@ -61,11 +62,12 @@ class Client:
     async def post(
         self, route: str, body: Parts, headers: str, via: str = "", watched: OpenRequest | None = None
     ) -> Connection:
-        """Sends a POST to a route under the base URL.
+        """Sends a POST to a route under the base URL, or beside it for those that llama-server has there.
 
         `via` is the start of the Via header, for earlier proxies. `watched` is told its connection before any reply.
         """
-        return await self._post(self._url.path + route, body, headers, via, watched)
+        base = self._url.path.removesuffix("/v1") if route in OUTSIDE_V1 else self._url.path
+        return await self._post(base + route, body, headers, via, watched)
 
     async def ask(self, path: str, body: object = None) -> Any:
         """Calls one of an engine's own routes, and returns the JSON that it answers with.

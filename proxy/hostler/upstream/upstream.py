@@ -2,21 +2,25 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 
 from hostler_backends.engines.adapter import Adapter, Program, UnsupportedRequest
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.engine_api import EngineApi
-from hostler_backends.protocol.request import Request
+from hostler_backends.protocol.infill import Markers
+from hostler_backends.protocol.request import Json, Request
 
+from ..errors import out_of_descriptors, worker_failed
 from ..offload import offload
 from .activity import Activity, OpenRequest
 from .client import Client
-from .connection import Broken, Declined
+from .connection import Broken, Declined, Exhausted
 
 log = logging.getLogger("hostler")
 
@@ -42,6 +46,7 @@ class Upstream:
     adapter: Adapter
     activity: Activity = field(default_factory=Activity)
     template_is_probed: bool = False
+    _markers: Markers | None = None
     _probing: asyncio.Task[Broken | None] | None = None
     _looking: asyncio.Task[None] | None = None
     # For each silent request, its progress and its slot's count of tokens at the last look.
@@ -62,6 +67,30 @@ class Upstream:
                 async with asyncio.timeout(_COUNT_SECONDS):
                     return await EngineApi(self.client.ask).count_tokens(body, context)
         return None
+
+    @contextmanager
+    def own_routes(self) -> Iterator[EngineApi]:
+        """Gives the engine's own routes to a request, whose failure it is if one fails. The watchdog sees each call."""
+        watched = OpenRequest()
+
+        async def ask(path: str, body: Json | None) -> Any:
+            answer = await self.client.ask(path, body)
+            self.activity.note_progress(watched)
+            return answer
+
+        try:
+            with self.activity.opened(watched):
+                yield EngineApi(ask)
+        except Exhausted:
+            raise out_of_descriptors() from None
+        except Broken as broken:
+            raise worker_failed(f"{self.name} {broken}.") from None
+
+    async def infill_markers(self) -> Markers | None:
+        if self._markers is None or self.template_may_change:
+            with self.own_routes() as engine:
+                self._markers = await engine.infill_markers()
+        return self._markers
 
     def look_at_slots(self) -> None:
         """Asks in the background how far the slots have got, and counts each new token as its request's progress."""

@@ -24,6 +24,8 @@ from .guards import Guards, peer_of, preflight_headers, read_via, with_cors
 from .responder import Responder, send_whole
 
 _PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")  # A client's request id is used only if it is safe in a header or a log.
+# A base URL may lack /v1. These are the starts of the paths that belong under it.
+_WITHOUT_V1 = ("/chat/completions", "/completions", "/embeddings", "/rerank", "/responses", "/models")
 _MAX_QUOTED_PATH = 200  # An error quotes at most this many characters of a path.
 
 
@@ -43,6 +45,8 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send, guest: str = "") -> None:
         """`guest` is the name of the paired machine that has sent the request, whose key has been checked."""
         headers = dict(scope["headers"])
+        if scope["path"].startswith(_WITHOUT_V1):
+            scope["path"] = f"/v1{scope['path']}"
         path = scope["path"]
         method = scope["method"]
         given_id = headers.get(b"x-request-id")

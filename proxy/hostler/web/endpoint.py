@@ -15,10 +15,11 @@ from hostler_backends.protocol.request import Request
 from .. import descriptors
 from ..config import Settings
 from ..dialects import NewWriter, Route
+from ..dialects.presets import with_preset
 from ..errors import HostlerError, internal_error, out_of_descriptors, shutting_down
 from ..offload import offload
 from ..records import Listener
-from ..relay import Call, Count, Meter, OpenMeters, Relay, Sender
+from ..relay import Call, Count, Load, Meter, OpenMeters, Relay, Sender
 from .bodies import Body
 from .responder import Responder
 
@@ -44,6 +45,7 @@ class Endpoint:
             call, new_writer = await _receive_call(route, body)
             responder.use_writer(new_writer, call.attachments if isinstance(call, Request) else ())
             with watcher:
+                call = await self._with_preset(call, sender, meter)
                 await self._relay.run(call, sender, responder, meter)
         except HostlerError as error:
             # The copy has no traceback, which would refer back to this frame and keep the request in memory.
@@ -59,6 +61,16 @@ class Endpoint:
             listener(record)
         if failure:
             await responder.fail(failure)
+
+    async def _with_preset(self, call: Call, sender: Sender, meter: Meter) -> Call:
+        if isinstance(call, Load):
+            return call
+        request = call.request if isinstance(call, Count) else call
+        preset = (await self._relay.select(request.model, sender, meter)).model.preset
+        if not preset:
+            return call
+        request = await offload(request.size, with_preset, request, preset)
+        return Count(request) if isinstance(call, Count) else request
 
 
 def unexpected_error(request_id: str) -> HostlerError:

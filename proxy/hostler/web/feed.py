@@ -109,15 +109,15 @@ class Feeds:
 def _offered(catalog: Catalog) -> tuple[FarVariant, ...]:
     """Lists all variants but those on other Hostlers, since a request is forwarded only once."""
     models = [model for model in catalog.models.values() if model.is_listed]
-    return tuple(_described(variant) for model in models for variant in model.variants if not variant.is_on_hostler)
+    return tuple(_described(model.name, each) for model in models for each in model.variants if not each.is_on_hostler)
 
 
-def _described(variant: AnyVariant) -> FarVariant:
+def _described(name: str, variant: AnyVariant) -> FarVariant:
     planned = as_planned(variant)
     return FarVariant(
         id=variant.id,
         # A name that comes from a file's may hold bytes which are not text.
-        model=variant.model.encode(errors="replace").decode(),
+        model=name.encode(errors="replace").decode(),
         format=variant.format,
         selectors=variant.selectors if variant.info else (variant.format,),
         quantization=variant.quantization,

@@ -49,7 +49,8 @@ def _error_event(error: HostlerError) -> Json:
 class MessageTranslation(Translation):
     """A reply as Anthropic's events. Each content block is started, filled and stopped before the next one."""
 
-    def __init__(self, model: str, shows_thinking: bool) -> None:
+    def __init__(self, model: str, shows_thinking: bool, estimated_tokens: int = 0) -> None:
+        """`estimated_tokens` stands for the prompt's until the last event, which has the worker's count."""
         super().__init__()
         self._shows_thinking = shows_thinking
         self._blocks: list[Json] = []
@@ -60,7 +61,7 @@ class MessageTranslation(Translation):
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": 0, "output_tokens": 0},
+            "usage": {"input_tokens": estimated_tokens, "output_tokens": 0},
         }
         self._emit("message_start", message=empty_message)
 

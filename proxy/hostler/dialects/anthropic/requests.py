@@ -13,6 +13,7 @@ from hostler_backends.protocol.request import Json
 
 from ...errors import bad_request
 from ...relay import Count
+from ...upstream.activity import estimate_tokens
 from ..body import read_as
 from ..conversation import Conversation, Image, Part, function_tool, named_choice, schema_format, withdrawal
 from ..dialect import Parsed
@@ -149,7 +150,7 @@ def read_messages(data: bytes) -> Parsed:
     if conversation.is_prefilled:
         needs |= {Ability.CONTINUE}
     request = replace(request, needs=needs, stream=body.stream, names_stop=bool(request.stop))
-    new_translation = partial(MessageTranslation, body.model, shows_thinking=body.thinks)
+    new_translation = partial(MessageTranslation, body.model, body.thinks, estimate_tokens(data))
     return request, writer_for(new_translation, body.stream, drops_output=body.only_warms_cache)
 
 
@@ -221,6 +222,9 @@ def _check_tools(tools: tuple[_Tool, ...], forced_name: str | None) -> None:
             fix = "Give it an `input_schema` in the place of its `type`."
             raise bad_request(f"No local model knows the tool {tool.type[:50]}. {fix}", "tools")
     hosted_names = [tool.name for tool in tools if not tool.is_custom]
+    if tools and len(hosted_names) == len(tools):
+        # The client would take the model's own words for the tool's results.
+        raise bad_request(f"Only Anthropic's servers can run the tool {hosted_names[0][:50]}.", "tools")
     if forced_name and forced_name in hosted_names:
         raise bad_request(f"Only Anthropic's servers can run the tool {forced_name[:50]}.", "tool_choice")
 

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hostler_backends.protocol.fields import OLLAMA_OPTIONS
 from hostler_backends.protocol.request import Json, Request
 
 from ...durations import parse_duration
@@ -24,24 +25,6 @@ from ..openai.requests import read_completion, read_embeddings
 from ..writers import writer_for
 from .replies import EmbedWriter, GenerationTranslation, LoadWriter
 
-# The options that are passed on under the same name. Most others, such as `num_ctx`, are about loading. They are
-# ignored, because the config decides that, and a request must never force a reload.
-_SAMPLING_OPTIONS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "typical_p",
-    "seed",
-    "stop",
-    "repeat_penalty",
-    "repeat_last_n",
-    "presence_penalty",
-    "frequency_penalty",
-    "mirostat",
-    "mirostat_tau",
-    "mirostat_eta",
-)
 _IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # By the first four characters of an image's base64.
 _MAX_DURATION_LENGTH = 50
 _FOREVER_SECONDS = 1e9  # A `keep_alive` of this or more, which is over 30 years, counts as forever.
@@ -82,6 +65,7 @@ class _Body(Struct):
     format: Literal["", "json"] | Json = ""
     think: bool | str | None = None
     keep_alive: float | str | None = None
+    truncate: bool = True
     logprobs: bool | None = None
     top_logprobs: int | None = None
     # For /api/chat.
@@ -109,7 +93,8 @@ def read_chat(data: bytes) -> Parsed:
         function = tool.function
         conversation.tools.append(function_tool(function.name, function.description, function.parameters))
     _add_messages(conversation, body.messages)
-    return _generation(body, conversation.as_request(_openai_fields(body)), is_chat=True)
+    request = replace(conversation.as_request(_openai_fields(body)), truncates=body.truncate)
+    return _generation(body, request, is_chat=True)
 
 
 def read_generate(data: bytes) -> Parsed:
@@ -196,7 +181,7 @@ def _text_completion(body: _Body) -> Request:
 def _embeddings(body: _Body, texts: str | list[str], single: bool) -> Parsed:
     fields = {"model": body.model, "input": texts, "dimensions": body.dimensions}
     request, _ = read_embeddings(msgspec.json.encode(fields))
-    request = replace(request, keep_alive=keep_alive_seconds(body.keep_alive))
+    request = replace(request, truncates=body.truncate, keep_alive=keep_alive_seconds(body.keep_alive))
     return request, partial(EmbedWriter, body.model, single)
 
 
@@ -216,7 +201,7 @@ def _generation(body: _Body, request: Request, is_chat: bool) -> Parsed:
 def _openai_fields(body: _Body) -> Json:
     """Returns the body's settings under OpenAI's names. None stands for one that is not set."""
     fields: Json = {"model": body.model}
-    for name in _SAMPLING_OPTIONS:
+    for name in OLLAMA_OPTIONS:
         fields[name] = _option(body, name)
     limit = _option(body, "num_predict")
     if not isinstance(limit, int | None):

@@ -1,6 +1,7 @@
-"""The OpenAI dialect: chat, completions and embeddings, and also rerank in the shape of llama-server and Jina."""
+"""The OpenAI dialect: chat, completions and embeddings, and also llama-server's routes for rerank and for editors."""
 
 from ..dialect import Dialect, Route, View
+from .editors import read_detokenize, read_infill, read_template, read_tokenize
 from .listing import all_models, one_model
 from .replies import error_body
 from .requests import read_chat, read_completion, read_embeddings, read_rerank
@@ -12,6 +13,10 @@ DIALECT = Dialect(
         "/v1/completions": Route("completions", read_completion),
         "/v1/embeddings": Route("embeddings", read_embeddings),
         "/v1/rerank": Route("rerank", read_rerank),
+        "/infill": Route("infill", read_infill),
+        "/tokenize": Route("tokenize", read_tokenize),
+        "/detokenize": Route("detokenize", read_detokenize),
+        "/apply-template": Route("apply_template", read_template),
     },
     views={"/v1/models": View(all_models), "/v1/models/{name:path}": View(one_model)},
 )

@@ -24,7 +24,7 @@ _LLAMA_SAMPLERS = (
     "samplers",
 )
 _VLLM_GRAMMARS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
-_SERVICES = ("best_of", "modalities", "functions", "audio", "web_search_options", "dimensions", "min_tokens")
+_SERVICES = ("best_of", "modalities", "functions", "audio", "web_search_options", "min_tokens")
 _GRAMMARS = {*_LLAMA_GRAMMARS, *_VLLM_GRAMMARS}
 
 _ABILITIES = {
@@ -37,12 +37,13 @@ _ABILITIES = {
 _NEUTRAL = {"typical_p": 1, "top_n_sigma": -1, "repeat_last_n": 64, "best_of": 1, "modalities": ["text"]}
 
 
-def extra_needs(members: Members) -> set[Ability]:
-    needs = set()
-    for name in members.keys() & _ABILITIES.keys():
+def extra_needs(members: Members) -> dict[Ability, str]:
+    """Returns each ability that such fields need, with one of the fields that needs it."""
+    needs = {}
+    for name in sorted(members.keys() & _ABILITIES.keys()):
         value = _value(members, name)
         if value and value != _NEUTRAL.get(name):
-            needs.add(_ABILITIES[name])
+            needs[_ABILITIES[name]] = name
     return needs
 
 

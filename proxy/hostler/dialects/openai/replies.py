@@ -5,11 +5,12 @@ import uuid
 from collections import defaultdict
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.json import decode, encode
 
 from hostler_backends.protocol.chunks import Chunk, Members, choices_of
 from hostler_backends.protocol.merge import CUT_SHORT, ChoiceSum, drop_half_call
+from hostler_backends.protocol.request import Json
 
 from ...errors import Culprit, HostlerError
 from ..dialect import StreamingWriter, Usage, Writer
@@ -160,3 +161,27 @@ class DocumentWriter(Writer):
     def finish(self, usage: Usage) -> bytes:
         reply = {**self._members, "usage": usage} if usage else self._members
         return self._data.within(reply, "data") if "data" in reply else encode(reply)
+
+
+class _Score(Struct):
+    index: int
+    relevance_score: float
+
+
+class ScoreListWriter(Writer):
+    """Writes a rerank reply as Text Embeddings Inference does. It repeats the documents if it is given them."""
+
+    def __init__(self, documents: Raw | None) -> None:
+        self._documents = documents
+        self._scores: list[Json] = []
+
+    def feed(self, chunks: list[Chunk]) -> bytes:
+        results = decode(chunks[0].members.get("results", b""), type=list[_Score])
+        self._scores = [{"index": each.index, "score": each.relevance_score} for each in results]
+        if self._documents:
+            texts = dict(enumerate(decode(self._documents, type=list[Raw])))
+            self._scores = [{**score, "text": texts.get(score["index"])} for score in self._scores]
+        return b""
+
+    def finish(self, usage: Usage) -> bytes:
+        return encode(self._scores)

@@ -2,8 +2,10 @@
 
 from functools import partial
 
+from msgspec import Raw
 from msgspec.structs import replace
 
+from hostler_backends.protocol import fields
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.chunks import Members
 from hostler_backends.protocol.request import Json, Kind, Request, SentMessages
@@ -11,18 +13,19 @@ from hostler_backends.protocol.request import Json, Kind, Request, SentMessages
 from ...errors import bad_request
 from ..body import read_object
 from ..dialect import NewWriter
-from . import checks
+from .checks import check_fields
 from .extras import extra_needs, has_grammar
 from .media import roles_with_images
-from .replies import DocumentWriter, StreamWriter, WholeWriter
+from .replies import DocumentWriter, ScoreListWriter, StreamWriter, WholeWriter
 
 _MAX_CHOICES = 2048
+_TRUE = Raw(b"true")
 _REQUEST_FIELDS = frozenset(Request.__struct_fields__)
 
 
 def read_chat(body: bytes) -> tuple[Request, NewWriter]:
     members = read_object(body)
-    values = checks.check_fields(members, checks.CHAT)
+    values = check_fields(members, fields.CHAT)
     if "messages" in values:
         values["messages"] = SentMessages(values["messages"], members["messages"])
     request = chat_request(members, values)
@@ -31,35 +34,63 @@ def read_chat(body: bytes) -> tuple[Request, NewWriter]:
 
 def read_completion(body: bytes) -> tuple[Request, NewWriter]:
     members = read_object(body)
-    values = checks.check_fields(members, checks.COMPLETION)
-    _require(values, "model", "prompt")
-    needs = _needs_beside_chat(members, values)
+    values = check_fields(members, fields.COMPLETION)
+    request = completion_request(members, values)
+    return request, _generation_writer(request, values)
+
+
+def completion_request(members: Members, values: Json) -> Request:
+    """Builds a text completion from a body's members and the checked values of its known fields."""
+    require(values, "model", "prompt")
+    needs = _needs_beside_chat(values)
     prompt = values["prompt"]
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
         values["prompt"] = prompt[0]
     elif isinstance(prompt, list) and not isinstance(prompt[0], int):
         # A list of numbers is one prompt's tokens. Any other list holds several prompts.
         needs.add(Ability.CHOICES)
-    if values.get("echo") or values.get("suffix"):
+    if values.get("echo"):
         needs.add(Ability.ECHO)
+    # At the end of a file the suffix is empty, and it is `input_extra` that shows an editor.
+    if values.get("suffix") or ("suffix" in values and "input_extra" in values):
+        needs.add(Ability.INFILL if isinstance(values["prompt"], str) else Ability.ECHO)
     request = _generation(Kind.COMPLETION, members, values, needs)
     if request.choice_count > _MAX_CHOICES:
         raise bad_request(f"A request may ask for {_MAX_CHOICES:,} completions at most. Send fewer prompts.", "prompt")
-    return request, _generation_writer(request, values)
+    return request
 
 
 def read_embeddings(body: bytes) -> tuple[Request, NewWriter]:
-    return _read_document(body, Kind.EMBEDDINGS, Ability.EMBED, checks.EMBEDDINGS, "input")
+    members = read_object(body)
+    truncates = _wants_truncation(members, default=False)
+    request, new_writer = read_document(members, Kind.EMBEDDINGS, Ability.EMBED, fields.EMBEDDINGS, "input")
+    return replace(request, truncates=truncates), new_writer
 
 
 def read_rerank(body: bytes) -> tuple[Request, NewWriter]:
-    return _read_document(body, Kind.RERANK, Ability.RERANK, checks.RERANK, "query", "documents")
+    members = read_object(body)
+    truncates = _wants_truncation(members, default=True)
+    # This is how Text Embeddings Inference names the documents, and its clients expect its kind of reply.
+    has_texts = "texts" in members and "documents" not in members
+    if has_texts:
+        members["documents"] = members.pop("texts")
+    request, new_writer = read_document(members, Kind.RERANK, Ability.RERANK, fields.RERANK, "query", "documents")
+    if has_texts:
+        returns_text = members.get("return_text") == _TRUE
+        new_writer = partial(ScoreListWriter, members["documents"] if returns_text else None)
+    return replace(request, truncates=truncates), new_writer
+
+
+def _wants_truncation(members: Members, default: bool) -> bool:
+    """Reads `truncate`, which is a flag to most clients, and to some the side to cut, or NONE."""
+    value = check_fields(members, fields.TRUNCATION).get("truncate", default)
+    return value.upper() != "NONE" if isinstance(value, str) else bool(value)
 
 
 def chat_request(members: Members, values: Json) -> Request:
     """Builds a chat from a body's members and the checked values of its known fields. It uses both up."""
-    _require(values, "model", "messages")
-    needs = extra_needs(members) | _tool_needs(values)
+    require(values, "model", "messages")
+    needs = _tool_needs(values)
     image_roles = roles_with_images(values["messages"])
     if image_roles:
         needs.add(Ability.IMAGES)
@@ -74,15 +105,15 @@ def chat_request(members: Members, values: Json) -> Request:
     return request
 
 
-def _read_document(
-    body: bytes, kind: Kind, ability: Ability, fields: checks.Checks, *required: str
+def read_document(
+    members: Members, kind: Kind, ability: Ability, checks: fields.Checks, *required: str
 ) -> tuple[Request, NewWriter]:
-    """Reads a request whose reply is one JSON document and no stream. Hostler reads none of its fields."""
-    members = read_object(body)
-    values = checks.check_fields(members, fields)
-    _require(values, "model", *required)
-    needs = {ability} | _needs_beside_chat(members, values)
-    request = Request(kind=kind, model=values["model"], needs=frozenset(needs), other=members)
+    """Reads a request whose reply is one JSON document and no stream. Its fields stay undecoded."""
+    values = check_fields(members, checks)
+    require(values, "model", *required)
+    extras = extra_needs(members)
+    needs = frozenset({ability, *extras, *_needs_beside_chat(values)})
+    request = Request(kind=kind, model=values["model"], needs=needs, needed_for=extras, other=members)
     return request, partial(DocumentWriter, request.model)
 
 
@@ -102,7 +133,10 @@ def _generation(kind: Kind, members: Members, values: Json, needs: set[Ability])
 
     own = {name: value for name, value in values.items() if name in _REQUEST_FIELDS}
     other = {name: raw for name, raw in members.items() if name not in own}
-    return Request(kind=kind, needs=frozenset(needs), constrained=constrained, other=other, **own)
+    extras = extra_needs(members)
+    return Request(
+        kind=kind, needs=frozenset({*needs, *extras}), needed_for=extras, constrained=constrained, other=other, **own
+    )
 
 
 def _generation_writer(request: Request, values: Json) -> NewWriter:
@@ -158,19 +192,16 @@ def _tool_names(tools: list[Json]) -> set[str]:
     return names
 
 
-def _needs_beside_chat(members: Members, values: Json) -> set[Ability]:
+def _needs_beside_chat(values: Json) -> set[Ability]:
     """Returns the needs of a request that is not a chat. Any `messages` in it only ride along."""
-    needs = extra_needs(members)
-    if roles_with_images(values.pop("messages", ())):
-        needs.add(Ability.IMAGES)
-    return needs
+    return {Ability.IMAGES} if roles_with_images(values.pop("messages", ())) else set()
 
 
 def _reply_format(values: Json) -> str:
     return str(values["response_format"]["type"]) if "response_format" in values else "text"
 
 
-def _require(values: Json, *names: str) -> None:
+def require(values: Json, *names: str) -> None:
     for name in names:
         if name not in values:
             raise bad_request(f"`{name}` is required.", name)

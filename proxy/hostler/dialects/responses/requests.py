@@ -208,7 +208,11 @@ def _chat_tool_choice(tool_choice: str | _ToolChoice) -> str | Json:
 def _conversation(body: _Body, toolbox: Toolbox) -> Conversation:
     """Translates the body's tools, instructions and input. A `configuration_update` item changes the body itself."""
     conversation = Conversation()
-    conversation.tools += toolbox.offer(_read_tools(body.tools))
+    tools = _read_tools(body.tools)
+    if tools and all(tool.type.startswith("web_search") for tool in tools):
+        # The client would take the model's own words for the results of a search.
+        raise bad_request("Only OpenAI's servers can search the web.", "tools")
+    conversation.tools += toolbox.offer(tools)
     conversation.system(body.instructions or "")
     items = [_Item(content=body.input)] if isinstance(body.input, str) else body.input
     for item in items:

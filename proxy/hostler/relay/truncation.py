@@ -1,0 +1,45 @@
+"""Cuts the texts of an embeddings or rerank request to what an engine's context holds, by its own tokenizer."""
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from hostler_backends.protocol.engine_api import EngineApi
+from hostler_backends.protocol.request import Kind, Request
+
+from ..fleet import Worker
+from ..offload import offload
+
+# An encoder puts a few special tokens around a query and a document. A decoder puts them into a prompt.
+_AROUND_PAIR_OF_ENCODER = 4
+_AROUND_PAIR_OF_DECODER = 128
+
+
+async def truncated(worker: Worker, request: Request) -> Request:
+    """Returns the request with the end of each text that is too long left out. Other servers see to that themselves."""
+    info = worker.variant.info
+    context = worker.variant.context
+    if not (request.truncates and info and context):
+        return request
+    with worker.upstream.own_routes() as engine:
+        if request.kind is Kind.EMBEDDINGS:
+            return await _with_shorter(request, "input", engine, context - 1)
+        room = context - 1 - (_AROUND_PAIR_OF_ENCODER if "bert" in info.architecture else _AROUND_PAIR_OF_DECODER)
+        query = msgspec.json.decode(request.other["query"], type=str)
+        query = await engine.shortened(query, room // 2)
+        request = replace(request, other={**request.other, "query": Raw(msgspec.json.encode(query))})
+        return await _with_shorter(request, "documents", engine, room - len(await engine.tokenize(query)))
+
+
+async def _with_shorter(request: Request, field: str, engine: EngineApi, limit: int) -> Request:
+    value = await offload(request.size, msgspec.json.decode, request.other[field])
+    # A list of numbers is one input's tokens.
+    is_one = isinstance(value, str) or isinstance(value[0], int)
+    inputs: list[object] = []
+    for each in [value] if is_one else value:
+        if isinstance(each, str):
+            inputs.append(await engine.shortened(each, limit))
+        else:
+            inputs.append(each[:limit] if isinstance(each, list) else each)
+    encoded = await offload(request.size, msgspec.json.encode, inputs[0] if is_one else inputs)
+    return replace(request, other={**request.other, field: Raw(encoded)})
