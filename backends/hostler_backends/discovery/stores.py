@@ -13,10 +13,10 @@ _LOCK_SECONDS = 0.5  # How long to wait while Ollama's app writes its settings.
 
 def usual_folders() -> list[Path]:
     """The folders that Hugging Face, LM Studio, llama.cpp and Ollama may use. Most of them won't exist."""
-    return [hub_cache(), *_lm_studio_folders(), *_llama_cpp_folders(), *_ollama_folders()]
+    return [hub_cache(), *lm_studio_folders(), *llama_cpp_folders(), *_ollama_folders()]
 
 
-def _lm_studio_folders() -> list[Path]:
+def lm_studio_folders() -> list[Path]:
     """LM Studio's folders. A pointer file can move its home, and its settings can move its downloads."""
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     with suppress(OSError, ValueError):
@@ -32,7 +32,7 @@ def _lm_studio_folders() -> list[Path]:
     return folders
 
 
-def _llama_cpp_folders() -> list[Path]:
+def llama_cpp_folders() -> list[Path]:
     if folder := _folder_in_variable("LLAMA_CACHE"):
         return [folder]
     return [cache_home() / "llama.cpp", Path.home() / "Library/Caches/llama.cpp"]

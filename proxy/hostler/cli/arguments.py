@@ -92,8 +92,13 @@ def _add_rm(commands: _Commands) -> None:
 
 def _add_chat(commands: _Commands) -> None:
     chat = _add_command(commands, "chat", "talk to a model in the terminal", url=True)
-    chat.add_argument("model", metavar="MODEL")
-    chat.add_argument("prompt", nargs="*", metavar="PROMPT", help="answer this and any piped input, and exit")
+    chat.add_argument("model", metavar="MODEL", help="a name, perhaps with a selector, a GGUF file or an MLX folder")
+    # With nargs="*", Python 3.11 would refuse a prompt that has a flag between it and the model.
+    prompt = chat.add_argument(
+        "prompt", nargs="+", default=[], metavar="PROMPT", help="answer this and any piped input, and exit"
+    )
+    prompt.required = False
+    chat.usage = "%(prog)s [-h] [--config FILE] [--url URL] MODEL [PROMPT ...]"
 
 
 def _add_launch(commands: _Commands) -> None:

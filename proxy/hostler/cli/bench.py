@@ -5,7 +5,6 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
@@ -22,7 +21,7 @@ from . import CommandError, tune
 from .prompts import random_words
 from .remote import Remote
 from .tables import console, table, text
-from .temporary import sources_among, temporary_hostler
+from .temporary import running_or_temporary
 from .timing import TIMEOUT_SECONDS, Workload, measure, warm_up
 
 Result = dict[str, Any]
@@ -41,7 +40,7 @@ def run(arguments: Namespace) -> None:
         tune.run(arguments)
         return
     levels = arguments.concurrency or _CONCURRENCY
-    with _endpoint(arguments) as remote:
+    with running_or_temporary(arguments, arguments.models) as remote:
         results: list[Result] = []
         for name in arguments.models:
             if arguments.url:
@@ -62,30 +61,6 @@ def run(arguments: Namespace) -> None:
     problems = [result["problem"] for result in results if "problem" in result]
     if problems:
         raise CommandError("\n".join(problems))
-
-
-@contextmanager
-def _endpoint(arguments: Namespace) -> Iterator[Remote]:
-    """Yields the endpoint to measure.
-
-    Without `--url` that is the running Hostler, so that no model is in memory twice. If none is running, or if a
-    model is given as a file, a temporary Hostler is started.
-    """
-    remote = Remote(arguments)
-    sources = sources_among(arguments.models)
-    if arguments.url or (not sources and _is_running(remote)):
-        yield remote
-        return
-    with temporary_hostler(arguments.config, sources) as url:
-        remote.url = url
-        yield remote
-
-
-def _is_running(remote: Remote) -> bool:
-    try:
-        return bool(remote.call("GET", "/health"))
-    except CommandError:
-        return False
 
 
 def _blank_results(remote: Remote, name: str) -> Iterator[Result]:
