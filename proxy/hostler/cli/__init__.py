@@ -1,6 +1,6 @@
 """The `hostler` command.
 
-Each subcommand is a module of the same name, with a `run(arguments)` that may return the exit status. A module is
+Each subcommand is a module or a package of the same name, with a `run(arguments)` that may return the exit status. It is
 imported only when its subcommand runs, so `serve` does not keep the other subcommands' libraries in memory.
 """
 
@@ -16,7 +16,7 @@ from hostler_backends.models.info import ModelError
 from ..config import ConfigError
 from ..config.variables import read_variables, variables_file
 from ..pairing.store import PairingError
-from .arguments import parser
+from .arguments import parse_arguments, parser
 
 __all__ = ["CommandError", "Unreachable", "main", "parser"]
 
@@ -36,7 +36,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model's name may hold characters that the locale can't encode.
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = parser().parse_args()
+    arguments = parse_arguments(sys.argv[1:])
+    # A launched agent gets this, because the service's variables that are added next may be secrets.
+    arguments.shell_environment = dict(os.environ)
     try:
         _read_environment(arguments)
         subcommand = import_module(f"{__name__}.{arguments.command}")

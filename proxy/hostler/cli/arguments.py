@@ -1,7 +1,7 @@
 """The command line's subcommands, flags and help text."""
 
 import argparse
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -41,6 +41,17 @@ def parser() -> ArgumentParser:
     _add_command(commands, "doctor", "check the engines, the config, the port, the models and the service")
     _add_completion(commands)
     return top
+
+
+def parse_arguments(words: list[str]) -> Namespace:
+    """Parses a command line. For `launch`, all that follows `--` is kept as it is, in `agent_arguments`."""
+    passed_on: list[str] = []
+    # argparse can't do this: it would drop a second `--`, and refuse words that come after an option.
+    if words[:1] == ["launch"] and "--" in words:
+        end = words.index("--")
+        passed_on = words[end + 1 :]
+        words = words[:end]
+    return parser().parse_args(words, Namespace(agent_arguments=passed_on))
 
 
 def _add_command(
@@ -104,9 +115,9 @@ def _add_chat(commands: _Commands) -> None:
 def _add_launch(commands: _Commands) -> None:
     launch = _add_command(commands, "launch", "start a coding agent on a local model", url=True)
     launch.add_argument("agent", choices=("claude", "codex", "opencode", "aider"))
-    launch.add_argument("--model", metavar="MODEL")
-    launch.add_argument("--print", action="store_true", help="only show the set-up")
-    launch.add_argument("agent_arguments", nargs="*", metavar="-- ARGS", help="passed on to the agent")
+    launch.add_argument("--model", metavar="MODEL", help="default: the only suitable one, or the only loaded one")
+    launch.add_argument("--print", action="store_true", help="only show the set-up, as a shell command")
+    launch.epilog = "All that follows `--` is passed on to the agent, as in `hostler launch claude -- --continue`."
 
 
 def _add_load_and_unload(commands: _Commands) -> None:

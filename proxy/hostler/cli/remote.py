@@ -42,7 +42,7 @@ class Remote:
         The environment's proxy settings are meant for the internet, and would misroute a request for localhost.
         """
         transport = httpx.HTTPTransport(limits=httpx.Limits(max_connections=None))
-        return httpx.Client(base_url=self.url, headers=self._headers, mounts={"all://": transport}, timeout=timeout)
+        return httpx.Client(base_url=self.url, headers=self._headers, transport=transport, timeout=timeout)
 
     def call(self, method: str, path: str, body: object = None, timeout: float | None = 10) -> Any:
         """Sends one request and returns the reply's JSON. Any failure is raised as a `CommandError`."""

@@ -74,6 +74,7 @@ class ViewContext:
     running: Sequence[Worker]
     name: str  # The model that the path or the body asks about, if any.
     is_for_hostler: bool = False
+    is_for_codex: bool = False
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,9 @@ class Admin:
         catalog = await self._inventory.rescan(not is_for_hostler) if view.rescans else self._inventory.catalog
         if is_for_hostler:
             catalog = catalog.for_peer()
-        return _json(view.show(ViewContext(catalog, self._fleet.running(catalog.variants), name, is_for_hostler)))
+        is_for_codex = "client_version" in request.query_params
+        running = self._fleet.running(catalog.variants)
+        return _json(view.show(ViewContext(catalog, running, name, is_for_hostler, is_for_codex)))
 
     async def _root(self, request: Request) -> Response:
         return PlainTextResponse("Hostler is running. Its OpenAI API is at /v1.\n")

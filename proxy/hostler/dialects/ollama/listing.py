@@ -2,28 +2,18 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 
 from hostler_backends.engines.engine import Engine
-from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.request import Json
 
 from ...fleet import Worker
 from ...variants import AnyVariant, as_planned
+from ..capabilities import capabilities_of, context_of
 from ..dialect import ViewContext
 from ..translation import timestamp
 
 _VERSION = "0.13.4"  # The version of Ollama whose API this is. Clients compare it, and need whole numbers.
-
-_CAPABILITIES = {
-    Ability.GENERATE: "completion",
-    Ability.TOOLS: "tools",
-    Ability.IMAGES: "vision",
-    Ability.EMBED: "embedding",
-}
-# Nothing says what a command or a server runs, and a client that saw "embedding" might not offer it for chat.
-_ASSUMED_ABILITIES = frozenset({Ability.GENERATE, Ability.TOOLS})
 _A_CENTURY = 100 * 365 * 86400  # It stands for never, because an expiry must be a date.
 
 
@@ -32,12 +22,18 @@ def version(view: ViewContext) -> Json:
 
 
 def tags(view: ViewContext) -> Json:
-    """Lists the models, each described by its preferred variant."""
+    """Lists the models, each described by its preferred variant, with the capabilities of all."""
     entries = []
     for model in view.catalog.models.values():
         if model.is_listed:
-            variant = (model.servable or model.variants)[0]
-            entries.append({**_entry(variant), "modified_at": _modified(variant)})
+            variants = model.servable or model.variants
+            entry = _entry(variants[0])
+            entry["modified_at"] = _modified(variants[0])
+            entry["capabilities"] = capabilities_of(variants)
+            context = context_of(model.servable)
+            if context:
+                entry["details"]["context_length"] = context
+            entries.append(entry)
     return {"models": entries}
 
 
@@ -82,20 +78,9 @@ def show(view: ViewContext) -> Json:
         "template": info.template if info else "",
         "details": _details(first),
         "model_info": facts,
-        "capabilities": _capabilities(variants),
+        "capabilities": capabilities_of(variants),
         "modified_at": _modified(first),
     }
-
-
-def _capabilities(variants: Sequence[AnyVariant]) -> list[str]:
-    abilities: set[Ability] = set()
-    for variant in variants:
-        planned = as_planned(variant)
-        abilities |= planned.adapter.abilities if planned and planned.info else _ASSUMED_ABILITIES
-    capabilities = [word for ability, word in _CAPABILITIES.items() if ability in abilities]
-    if any(variant.info and variant.info.thinks for variant in variants):
-        capabilities.append("thinking")
-    return capabilities
 
 
 def _entry(variant: AnyVariant) -> Json:
