@@ -31,7 +31,7 @@ from .variants import AnyVariant, Unservable, Variant
 
 # These are contexts, in tokens.
 _STEP = 512
-_LARGEST = {Task.CHAT: 65_536, Task.EMBED: 8192, Task.RERANK: 8192}
+_LARGEST = {Task.CHAT: 65_536, Task.EMBED: 8192, Task.RERANK: 8192, Task.TRANSCRIBE: 8192, Task.SPEAK: 8192}
 _USABLE = 2048  # A chat model gives up context down to this for a helper that there is.
 _USEFUL = 4096  # It gives up context down to this for a small model that may come.
 _ENOUGH_FOR_AN_AGENT = 32_768

@@ -265,11 +265,18 @@ def from_command(model: str, settings: VariantSettings, command: tuple[str, ...]
     if shutil.which(command[0], path=environment(settings).get("PATH")) is None:
         problem = f"The program {command[0]} was not found, or is not executable. Check its path."
         return unreadable(model, settings, problem)
+    adapter = Command(
+        model=settings.model or model,
+        args=command + settings.args,
+        continues=settings.continues,
+        task=settings.task,
+        ready_path=settings.ready,
+    )
     return Variant(
         model=model,
         settings=settings,
         format=settings.format or Format.OTHER,
-        adapter=Command(model=settings.model or model, args=command + settings.args, continues=settings.continues),
+        adapter=adapter,
         concurrency=settings.parallel or DEFAULT_PARALLEL,
         context=settings.context,
         footprint=Footprint(settings.memory or 0),

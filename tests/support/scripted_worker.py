@@ -22,12 +22,16 @@ Its script is FOLDER/script.json, read at every request, overlaid with the reque
     echo                       embed each input as its length, so many times
     quiet                      keep no record of requests
     whole                      ignore `stream`
+    events                     send a transcript or speech as events if that is asked for
     once                       follow the request's script only the first time that any worker sees it
 
 It continues a trailing assistant message or a prompt that ends with its own words, and obeys `max_tokens`.
+Its words are also its transcript of any form, whose `script` field is JSON, and the pieces of its speech.
 It appends what happens to FOLDER/events.jsonl, and stops by itself after ten minutes.
 """
 
+import base64
+import hashlib
 import json
 import os
 import select
@@ -36,8 +40,9 @@ import socketserver
 import subprocess
 import sys
 import time
+from email.parser import BytesParser
 from http.server import BaseHTTPRequestHandler
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 FOLDER = Path(sys.argv[1])
@@ -58,6 +63,20 @@ def note(event, **details):
 def breaks_template(body):
     roles = [message["role"] for message in body.get("messages", ())]
     return ("user", "user") in pairwise(roles) and script().get("template") == "alternating"
+
+
+def read_form(content_type, data):
+    """A form as an object. A repeated field is a list, and a file is its name, type and checksum."""
+    fields = {}
+    for part in BytesParser().parsebytes(f"Content-Type: {content_type}\r\n\r\n".encode() + data).get_payload():
+        content = part.get_payload(decode=True)
+        if part.get_filename():
+            value = [part.get_filename(), part.get_content_type(), hashlib.sha256(content).hexdigest()]
+        else:
+            value = content.decode()
+        fields.setdefault(part.get_param("name", header="content-disposition"), []).append(value)
+    form = {name: values[0] if len(values) == 1 else values for name, values in fields.items()}
+    return form | {"script": json.loads(form["script"])} if "script" in form else form
 
 
 def first_time(name):
@@ -104,7 +123,9 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(*((200, listing) if route == "/models" else (404, {})))
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        is_form = self.headers.get_content_type() == "multipart/form-data"
+        body = read_form(self.headers["Content-Type"], data) if is_form else json.loads(data)
         if self.path == "/apply-template":
             self.render(body)
             return
@@ -128,9 +149,44 @@ class Handler(BaseHTTPRequestHandler):
         elif route == "/rerank":
             self.answer(200, {"model": "inner", "results": [{"index": 0, "relevance_score": 0.5}]})
         elif "whole" in plan:
-            self.answer(200, plan["whole"])
+            self.answer(200, plan["whole"], plan.get("headers"))
+        elif route.startswith("/audio/"):
+            self.audio(plan, body, speaks=route == "/audio/speech")
         else:
-            self.stream(plan, body, chat=route == "/chat/completions")
+            self.stream("text/event-stream", self.pieces(plan, body, chat=route == "/chat/completions"))
+
+    def audio(self, plan, body, speaks):
+        wants_events = body.get("stream_format") == "sse" if speaks else body.get("stream") == "true"
+        if plan.get("events") and wants_events:
+            self.stream("text/event-stream", self.audio_events(plan, speaks))
+        elif speaks:
+            self.stream("audio/mpeg", self.spoken(plan))
+        else:
+            self.stream("application/json", chain(['{"text": "'], self.spoken(plan), ['"}']))
+
+    def audio_events(self, plan, speaks):
+        kind = "speech.audio" if speaks else "transcript.text"
+
+        def event(word):
+            delta = {"audio": base64.b64encode(word.encode()).decode()} if speaks else {"delta": word}
+            return f"data: {json.dumps({'type': f'{kind}.delta', **delta})}\n\n"
+
+        yield from self.spoken(plan, event)
+        if "break_after" not in plan:
+            text = {} if speaks else {"text": "".join(plan.get("words", WORDS))}
+            usage = {"type": "tokens", "input_tokens": 7, "output_tokens": 3, "total_tokens": 10}
+            yield f"data: {json.dumps({'type': f'{kind}.done', **text, 'usage': usage})}\n\n"
+
+    def spoken(self, plan, frame=str):
+        if "silence" in plan:
+            yield from self.pass_time(plan["silence"], plan.get("silence_by", "sleep"))
+        for sent, word in enumerate(plan.get("words", WORDS) * plan.get("times", 1)):
+            if "gate" in plan and sent == plan.get("gate_after", 0):
+                self.wait_for(FOLDER / plan["gate"])
+            if sent == plan.get("break_after"):
+                yield from self.break_off(plan.get("break_by", "exit"))
+                return
+            yield frame(word)
 
     def render(self, body):
         note("render")
@@ -142,13 +198,13 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.answer(200, {"prompt": json.dumps(body["messages"])})
 
-    def stream(self, plan, body, chat):
+    def stream(self, content_type, pieces):
         self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Content-Type", content_type)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         try:
-            for piece in self.pieces(plan, body, chat):
+            for piece in pieces:
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(piece.encode()), piece.encode()))
             self.wfile.write(b"0\r\n\r\n")
         except OSError:

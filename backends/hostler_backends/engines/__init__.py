@@ -13,7 +13,13 @@ from .mlx_lm import MlxLm
 ENGINES: Mapping[str, type[Engine]] = {engine.name: engine for engine in (MlxLm, LlamaServer, LlamaCppPython)}
 """The engines by name, in order of preference."""
 
-_TASK_WORDS = {Task.CHAT: "chat", Task.EMBED: "embedding", Task.RERANK: "reranking"}
+_TASK_WORDS = {
+    Task.CHAT: "chat",
+    Task.EMBED: "embedding",
+    Task.RERANK: "reranking",
+    Task.TRANSCRIBE: "transcription",
+    Task.SPEAK: "speech",
+}
 
 
 def able_engines(kind: Format, task: Task) -> list[type[Engine]]:

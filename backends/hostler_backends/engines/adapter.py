@@ -11,6 +11,8 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from ..protocol.abilities import Ability
+from ..protocol.audio import second_of_silence
+from ..protocol.form import Form
 from ..protocol.history import normalize_history
 from ..protocol.reader import AnyServerReader, ReplyReader
 from ..protocol.request import GENERATING, OUTSIDE_V1, Json, Kind, Request
@@ -32,13 +34,19 @@ class Cause(Enum):
     CONTEXT_FULL = auto()  # It is one of the last two, and nothing says which.
 
 
-# A probe is the smallest request that makes a worker really compute something: one token, embedding or score.
+# A probe is the smallest request that makes a worker really compute something: one token, embedding, score
+# or word.
 _GREEDY = {"temperature": Raw(b"0")}
 CHAT_PROBE = Request(kind=Kind.CHAT, messages=[{"role": "user", "content": "Hi"}], max_tokens=1, other=_GREEDY)
 TEXT_PROBE = Request(kind=Kind.COMPLETION, prompt="Hi", max_tokens=1, other=_GREEDY)
 EMBED_PROBE = Request(kind=Kind.EMBEDDINGS, other={"input": Raw(b'"Hi"')})
 RERANK_PROBE = Request(kind=Kind.RERANK, other={"query": Raw(b'"Hi"'), "documents": Raw(b'["Hi"]')})
-PROBES = {probe.kind: probe for probe in (CHAT_PROBE, TEXT_PROBE, EMBED_PROBE, RERANK_PROBE)}
+TRANSCRIPTION_PROBE = Request(kind=Kind.TRANSCRIPTION, form=Form({}, second_of_silence()))
+SPEECH_PROBE = Request(kind=Kind.SPEECH, other={"input": Raw(b'"Hi"')})
+PROBES = {
+    probe.kind: probe
+    for probe in (CHAT_PROBE, TEXT_PROBE, EMBED_PROBE, RERANK_PROBE, TRANSCRIPTION_PROBE, SPEECH_PROBE)
+}
 PROBES |= dict.fromkeys(OUTSIDE_V1, Request(kind=Kind.TOKENIZE, other={"content": Raw(b'"Hi"')}))
 
 # These are OpenAI's, llama-server's and vLLM's words for a prompt that is too long.
@@ -148,6 +156,7 @@ class Program(Adapter, ABC):
     listens_on_socket: ClassVar[bool] = True  # Otherwise it listens on a loopback port.
 
     args: tuple[str, ...] = ()
+    ready_path: str | None = None  # If it is set, a 200 for a GET of it takes the place of the probes.
 
     @abstractmethod
     def command(self, address: str) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..machine import Gpu
 from ..models.info import Format, Task
 from ..models.memory import MIB, Footprint, activation_values
+from ..protocol.abilities import Ability
 from .engine import Engine
 from .llama_cpp_report import DRY_RUN_CONTEXT
 
@@ -23,6 +24,7 @@ _MASK_BYTES = 6  # For each pair of a token in the batch and a token in the pool
 _VOCABULARY_BYTES = 600  # For each token of the vocabulary.
 _GPU_RUNTIME = 500 * MIB
 _IMAGE_BUFFERS = 500 * MIB
+_BY_PROJECTOR = {Ability.IMAGES, Ability.TRANSCRIBE, Ability.SPEAK}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,11 @@ class LlamaCppEngine(Engine):
         """The size of the KV pool, which all of a worker's slots share."""
         return math.ceil(self.context / POOL_STEP) * POOL_STEP
 
+    @property
+    def reads_in_one_batch(self) -> bool:
+        """Whether its inputs are to embed or to rerank. Each of those must fit in one batch."""
+        return self.info.task in (Task.EMBED, Task.RERANK)
+
     def environment(self, inherited: Mapping[str, str], address: str) -> dict[str, str]:
         env = super().environment(inherited, address)
         if not self.wired:
@@ -55,7 +62,7 @@ class LlamaCppEngine(Engine):
         """Adds llama.cpp's buffers and the weights to the bytes of an engine's runtime and KV caches."""
         info = self.info
         each = runtime + caches + self._compute_bytes + self.shape.vocabulary * _VOCABULARY_BYTES
-        if info.projector and self.sees_images:
+        if info.projector and not self.abilities.isdisjoint(_BY_PROJECTOR):
             each += info.projector_bytes + _IMAGE_BUFFERS
         if self.gpu is Gpu.DISCRETE:
             # Each worker copies the weights to the card.
@@ -80,10 +87,9 @@ class LlamaCppEngine(Engine):
         """The buffers for one batch: its activations, its logits and its attention mask."""
         shape = self.shape
         pool = self.pool_tokens
-        if self.measured.compute_bytes and self.info.task is Task.CHAT:
+        if self.measured.compute_bytes and not self.reads_in_one_batch:
             # Only the mask grows with the pool.
             return self.measured.compute_bytes + _MASK_BYTES * BATCH * max(pool - DRY_RUN_CONTEXT, 0)
-        # An input to embed or to rerank must fit in one batch.
-        batch = min(BATCH, pool) if self.info.task is Task.CHAT else pool
+        batch = pool if self.reads_in_one_batch else min(BATCH, pool)
         values = activation_values(shape, batch) + batch * shape.vocabulary
         return _BYTES_PER_VALUE * values + _MASK_BYTES * batch * pool

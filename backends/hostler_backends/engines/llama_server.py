@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..models.measurement import NO_ANSWER, Measurement
 from ..models.memory import MIB, Footprint, kv_cache_bytes
 from ..protocol.abilities import CONTINUING, Ability
 from ..protocol.request import Json, Request
-from .adapter import Cause
+from .adapter import SPEECH_PROBE, TRANSCRIPTION_PROBE, Cause
 from .cache_layout import CacheLayout, Rewind
 from .dry_run import lines_of_dry_run
 from .llama_cpp import BATCH, POOL_STEP, LlamaCppEngine
@@ -29,6 +29,7 @@ from .llama_server_speculation import DRAFT_FILE_FLAGS, Drafting, check_build, d
 from .speculation import Drafter, Speculation, flag_values
 
 _OWN_VARIABLES = ("LLAMA_ARG_", "LLAMA_API_KEY")  # The starts of the environment variables that configure it.
+_AUDIO_PROBES = {Task.TRANSCRIBE: TRANSCRIPTION_PROBE, Task.SPEAK: SPEECH_PROBE}
 _RUNTIME = 90 * MIB
 _NGRAM_TABLE = 16 * MIB
 _RPC_WITHOUT_DEVICES = (
@@ -119,7 +120,15 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
 
     @cached_property
     def abilities(self) -> frozenset[Ability]:
+        if self.info.task is Task.TRANSCRIBE:
+            return frozenset({Ability.TRANSCRIBE})
+        if self.info.task is Task.SPEAK:
+            return frozenset({Ability.SPEAK})
         abilities = super().abilities
+        if self.info.hears:
+            abilities |= {Ability.TRANSCRIBE}
+        if self.info.speaks:
+            abilities |= {Ability.SPEAK}
         if "--no-prefill-assistant" in self.args:
             abilities -= CONTINUING
         if not self.info.template and not any(word.startswith("--chat-template") for word in self.args):
@@ -128,6 +137,11 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         if self.speculation.loses_logprobs:
             abilities -= {Ability.LOGPROBS}
         return abilities
+
+    @property
+    def probes(self) -> Sequence[Request]:
+        probe = _AUDIO_PROBES.get(self.info.task)
+        return (probe,) if probe else super().probes
 
     def speculation_by(self, drafter: Drafter, draft: ModelInfo | None, env: Mapping[str, str]) -> Speculation:
         build = Build.last_seen(env)
@@ -241,7 +255,7 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
         if not self.build.tunes_itself:
             flags["--flash-attn"] = None
             flags["--gpu-layers"] = 999
-        if self.info.task is not Task.CHAT:
+        if self.reads_in_one_batch:
             flags["--embeddings" if self.info.task is Task.EMBED else "--reranking"] = None
             if self.info.task is Task.EMBED and self.info.lacks_pooling:
                 flags["--pooling"] = "last"  # Only a decoder's last token has seen the whole input.

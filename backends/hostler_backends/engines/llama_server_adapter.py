@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from ..protocol.reader import LlamaServerReader
-from ..protocol.request import GENERATING, Json, Kind, Request
+from ..protocol.request import AUDIO, GENERATING, Json, Kind, Request
 from ..protocol.template_rules import TemplateRules
 from ..schemas import wanted_schema
 from .adapter import Adapter, Cause
+from .llama_server_audio import spell_audio
 from .llama_server_limits import ServerFacts, bound_fields
 from .llama_server_schemas import reply_schema, tool_definitions
 from .simplify import simplify
@@ -54,6 +55,8 @@ class LlamaServerAdapter(Adapter):
 
     def _to_body(self, request: Request) -> Json:
         body = super()._to_body(request)
+        if request.kind in AUDIO:
+            return spell_audio(request, body)
         if request.kind not in GENERATING:
             return body
         bound_fields(body, self._facts)

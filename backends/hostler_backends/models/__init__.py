@@ -51,8 +51,8 @@ def _describe_cached(path: Path, task: Task | None, file_versions: object) -> Mo
 
 
 def _with_projector(info: ModelInfo, projector: Path | None) -> ModelInfo:
-    """Adds vision to a GGUF chat model that has a usable projector."""
-    if info.format is not Format.GGUF or info.task is not Task.CHAT:
+    """Adds vision or audio to a GGUF model that has a usable projector."""
+    if info.format is not Format.GGUF or info.task in (Task.EMBED, Task.RERANK):
         return info
     if projector:
         return with_projector(info, projector)

@@ -106,6 +106,8 @@ class ModelInfo:
     vision: bool = False
     projector: Path | None = None
     projector_bytes: int = 0
+    hears: bool = False  # its projector encodes audio
+    speaks: bool = False  # its projector makes audio
     is_foreign: bool = False  # it is safetensors that were quantised for another engine, such as AWQ
     deepstack_layers: int = 0  # how many of a GGUF model's layers take a further input from its projector
     has_encoder_inside: bool = False  # a GGUF file holds an image or audio encoder too, as Ollama's may

@@ -1,4 +1,4 @@
-"""Finds a GGUF model's projector: the separate `mmproj` file that encodes images for it.
+"""Finds a GGUF model's projector: the separate `mmproj` file that encodes images or audio for it.
 
 A projector turns an image into vectors that take the place of token embeddings, so llama.cpp refuses to start if they
 are not as wide as the model's. The headers therefore decide which projectors could be a model's, and the names choose
@@ -13,7 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from .gguf_header import Header, read_header
-from .info import ModelError, ModelInfo, as_count, as_text
+from .info import ModelError, ModelInfo, Task, as_count, as_text
 from .names import alphanumeric, is_gguf, is_projector, repo_prefix, short_name
 
 _MMPROJ = re.compile(r"mmproj(?:-model)?[-_.]?", re.IGNORECASE)
@@ -30,6 +30,9 @@ class _Projector:
     widths: frozenset[int]  # Its output has one of these widths. The set is empty if the header doesn't show any.
     deepstack_layers: int
     bytes: int
+    sees: bool
+    hears: bool
+    speaks: bool
 
     def fits(self, model: ModelInfo) -> bool:
         has_width = not self.widths or model.shape.width in self.widths
@@ -44,7 +47,17 @@ def with_projector(model: ModelInfo, path: Path) -> ModelInfo:
             raise ModelError(f"{path} is another model's projector. Download this model's own.")
     except ModelError as error:
         return replace(model, notices=(*model.notices, f"{error} Until then, the model takes no images."))
-    return replace(model, vision=True, projector=path, projector_bytes=projector.bytes)
+    # llama-server refuses a chat for such a model.
+    only_speaks = projector.speaks and not model.template
+    return replace(
+        model,
+        task=Task.SPEAK if only_speaks else model.task,
+        vision=projector.sees,
+        hears=projector.hears,
+        speaks=projector.speaks,
+        projector=path,
+        projector_bytes=projector.bytes,
+    )
 
 
 def with_projector_beside(model: ModelInfo, describe: Callable[[Path], ModelInfo | None]) -> ModelInfo:
@@ -126,11 +139,16 @@ def _read_cached(path: Path, file_version: object) -> _Projector:
         raise ModelError(f"{path} is not a projector. Download the model's `mmproj` file.")
     if metadata.get("clip.has_llava_projector") and "clip.projector_type" not in metadata:
         raise ModelError(f"{path} states no projector type, which llama.cpp now needs. Download a newer one.")
+    hears = bool(metadata.get("clip.has_audio_encoder"))
+    speaks = bool(metadata.get("clip.has_gen_audio_encoder"))
     return _Projector(
         title=as_text(metadata.get("general.name")),
         widths=_output_widths(header),
         deepstack_layers=sum(1 for tensor in header.tensors if _DEEPSTACK_TENSOR.fullmatch(tensor.name)),
         bytes=sum(tensor.bytes for tensor in header.tensors),
+        sees=bool(metadata.get("clip.has_vision_encoder", not (hears or speaks))),
+        hears=hears,
+        speaks=speaks,
     )
 
 

@@ -43,6 +43,13 @@ class Choice(msgspec.Struct, gc=False):
         return self.delta is not None and any(msgspec.structs.astuple(self.delta))
 
 
+class Piece(msgspec.Struct, gc=False):
+    """Some of a transcript or of speech, in the very bytes that the client is to get."""
+
+    content_type: bytes
+    data: bytes
+
+
 class Chunk(msgspec.Struct, gc=False):
     """One event of a stream, or a whole embeddings or rerank reply."""
 
@@ -52,6 +59,7 @@ class Chunk(msgspec.Struct, gc=False):
     has_output: bool
     running_counts: Raw | None = None  # The worker's token counts so far, if it gave them. See `read_counts`.
     text: str = ""  # Set only where the chunk is nothing but more of the first choice's content, as nearly all are.
+    piece: Piece | None = None  # Set only in a reply that is copied. Such a chunk has no members or choices.
 
 
 class RunningCounts(msgspec.Struct):

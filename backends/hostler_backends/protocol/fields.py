@@ -139,6 +139,21 @@ RERANK = _COMMON | _decoders(
     documents=Annotated[list[str | _Object], _NotEmpty],
     top_n=Annotated[int, Meta(ge=1)],
 )
+TRANSCRIPTION = {"model": _COMMON["model"]} | _decoders(
+    language=Annotated[str, Meta(max_length=64)],
+    prompt=Annotated[str, Meta(max_length=2**16)],
+    response_format=Literal["json", "text", "srt", "verbose_json", "vtt", "diarized_json"],
+    temperature=Annotated[float, Meta(ge=0, le=100)],
+    stream=bool,
+)
+SPEECH = {"model": _COMMON["model"]} | _decoders(
+    input=Annotated[str, Meta(max_length=100_000)],
+    voice=Annotated[str, Meta(max_length=1024)] | _Object,
+    instructions=str,
+    response_format=str,
+    speed=Annotated[float, Meta(ge=0.25, le=4)],
+    stream_format=Literal["audio", "sse"],
+)
 
 # Ollama's options that are passed on under the same name. Most others, such as `num_ctx`, are about loading. They
 # are ignored, because the config decides that, and a request must never force a reload.
@@ -164,7 +179,8 @@ def read_field(checks: Checks, name: str, encoded: Raw | bytes) -> Any:
     """Returns the value of one of these known fields, or raises InvalidField."""
     try:
         value = checks[name].decode(encoded)
-        if name in _Shapes.__struct_fields__:
+        # The audio routes have another `response_format` than a chat's.
+        if name in _Shapes.__struct_fields__ and checks[name] is CHAT[name]:
             msgspec.convert({name: value}, _Shapes)
     except (msgspec.DecodeError, RecursionError) as error:
         # msgspec's paths begin with $, which stands for this field or for the `_Shapes` around it.

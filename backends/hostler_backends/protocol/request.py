@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 
 from .abilities import Ability
 from .attachments import Attachment
+from .form import Form
 
 Json = dict[str, Any]
 
@@ -27,6 +28,7 @@ class Kind(StrEnum):
 
 
 GENERATING = frozenset({Kind.CHAT, Kind.COMPLETION})
+AUDIO = frozenset({Kind.TRANSCRIPTION, Kind.SPEECH})
 OUTSIDE_V1 = frozenset({Kind.TOKENIZE, Kind.DETOKENIZE, Kind.TEMPLATE})  # The others' routes are under /v1.
 
 
@@ -76,6 +78,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     # Every other field of the body. These stay undecoded, and go to the worker as they came.
     other: Mapping[str, Raw] = {}
+    form: Form | None = None  # A transcription has this in the place of all those fields.
 
     # The rest is for Hostler alone.
     size: int = 0  # The bytes of the client's body, without its attachments.
@@ -105,7 +108,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
     def as_json(self) -> Json:
         """The body in OpenAI's terms, without `model`. It is a new object, which the caller may change."""
-        body: Json = dict(self.other)
+        body: Json = self.form.as_json() if self.form else dict(self.other)
         if isinstance(self.messages, SentMessages):
             body["messages"] = self.messages.json
         elif self.messages:

@@ -16,6 +16,11 @@ from .file import read_document
 from .settings import FORMAT_VERSION, ModelSettings, ServerSettings, Settings, Tuning, VariantSettings
 
 _VARIANT_KINDS = ("source", "command", "server")
+_MEANINGLESS_KEYS = {
+    "source": ("model", "ready"),
+    "command": ("engine", "speculate"),
+    "server": ("engine", "speculate", "ready"),
+}
 _PRESET_KEYS = ("base", "aliases", "request", "force", "system")
 _SECTIONS = ("defaults", "models", "servers")
 _WHERE_KEYS_BELONG = {
@@ -212,7 +217,7 @@ class _ModelReader:
             fix = suggest(own["server"], self._server_names) if self._server_names else "Add it there, with its `url`."
             pairing = "A paired machine's models need no entry."
             entries["server"].fail(f"{own['server']!r} is not under `servers`. {fix} {pairing}")
-        for meaningless_key in ("model",) if kind == "source" else ("engine", "speculate"):
+        for meaningless_key in _MEANINGLESS_KEYS[kind]:
             if meaningless_key in own:
                 entries[meaningless_key].fail(f"has no meaning beside `{kind}`. Remove it.")
         inherited_keys = frozenset(inherited.keys() - own.keys())

@@ -57,6 +57,7 @@ class VariantSettings(Tuning):
     command: Annotated[tuple[str, ...] | None, shell.command] = None
     server: Annotated[str | None, Value.text] = None
     model: Annotated[str | None, Value.text] = None
+    ready: Annotated[str | None, types.url_path] = None
 
     place: str = field(default="", compare=False)  # The file, line and key, for messages.
     inherited: frozenset[str] = frozenset()  # The keys that were set on its model or under `defaults`.

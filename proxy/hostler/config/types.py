@@ -197,6 +197,14 @@ def keys(value: Value) -> tuple[str, ...]:
     return tuple(key(item) for item in value.items())
 
 
+def url_path(value: Value) -> str:
+    """Reads the path of a GET, which may have a query."""
+    text = value.text()
+    if not (text.startswith("/") and _VISIBLE_ASCII.fullmatch(text)):
+        value.fail("is not a path on the program's port. Write it like /health, without a host or spaces.")
+    return text
+
+
 def url(value: Value) -> str:
     """Reads a server's URL. No error quotes it, because it may hold a password."""
     text = value.text()

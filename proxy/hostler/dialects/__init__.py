@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from . import anthropic, ollama, openai, responses
-from .dialect import Dialect, NewWriter, Route, StreamingWriter, View, ViewContext, Writer
+from .dialect import Dialect, FormRoute, NewWriter, Route, StreamingWriter, View, ViewContext, Writer
 
 DIALECTS = (openai.DIALECT, responses.DIALECT, anthropic.DIALECT, ollama.DIALECT)
 DEFAULT = openai.DIALECT
@@ -30,6 +30,7 @@ __all__ = [
     "DIALECTS",
     "ROUTES",
     "Dialect",
+    "FormRoute",
     "NewWriter",
     "Route",
     "StreamingWriter",

@@ -18,7 +18,7 @@ Usage = Json | None
 class Writer(ABC):
     """Words one reply as bytes for the client.
 
-    Unless it streams, it returns nothing before `finish`, and each try of the request gets a new one.
+    Unless it streams events, each try of the request gets a new one, and it returns nothing before `finish` but audio.
     """
 
     content_type = b"application/json"
@@ -67,6 +67,14 @@ class Route:
 
 
 @dataclass(frozen=True)
+class FormRoute:
+    """A route whose body is a form, and not JSON. It is read together with its Content-Type."""
+
+    api: str
+    read: Callable[[bytes, bytes], Parsed]
+
+
+@dataclass(frozen=True)
 class ViewContext:
     """All that a view may look at."""
 
@@ -91,7 +99,7 @@ class Dialect:
     """One client API."""
 
     error_body: Callable[[HostlerError], bytes]
-    routes: Mapping[str, Route]
+    routes: Mapping[str, Route | FormRoute]
     views: Mapping[str, View] = field(default_factory=dict)
     prefixes: tuple[str, ...] = ()  # Paths that begin with these are its own, even those that Hostler doesn't serve.
     header: bytes = b""  # The header by which its clients are known on a path that it shares with another dialect.

@@ -183,16 +183,15 @@ class ProcessSupervisor:
         """Waits until the worker is ready, and then probes it for ever. It returns only if it never gets ready."""
         settings = self._worker.variant.settings
         began = time.monotonic()
+        ready_path = self._program.ready_path
         try:
             async with asyncio.timeout(settings.start_timeout):
-                probe = await health.first_result(upstream, self._program.probes)
-                if isinstance(self._program, Engine) and folder and Ability.GENERATE in self._program.abilities:
-                    await self._equip(self._program, upstream, folder)
-                    upstream.activity.probe_seconds = await health.time_probe(upstream, probe)
+                probe = await self._wait_until_ready(upstream, folder)
         except TimeoutError:
-            return f"produced no token within its `start_timeout` of {settings.start_timeout:g} s"
+            lack = f"gave no 200 for {ready_path}" if ready_path else "produced no token"
+            return f"{lack} within its `start_timeout` of {settings.start_timeout:g} s"
         except HostlerError as error:
-            return f"runs but produces no token ({error})"
+            return f"runs, but {error}" if ready_path else f"runs but produces no token ({error})"
         # A check may take as long as the load did, because the weights may have been paged out.
         check_timeout = max(settings.probe_timeout, time.monotonic() - began)
         self._fleet.became_ready(self._worker)
@@ -200,6 +199,18 @@ class ProcessSupervisor:
             group.create_task(self._worker.cache.save_when_idle())
             while True:
                 await self._probe_or_check(upstream, probe, check_timeout)
+
+    async def _wait_until_ready(self, upstream: Upstream, folder: Path | None) -> Request | None:
+        """Returns the probe that the worker has answered, or None if it is judged by its `ready` path."""
+        program = self._program
+        if program.ready_path:
+            await health.wait_until_ready(upstream, program.ready_path)
+            return None
+        probe = await health.first_result(upstream, program.probes)
+        if isinstance(program, Engine) and folder and Ability.GENERATE in program.abilities:
+            await self._equip(program, upstream, folder)
+            upstream.activity.probe_seconds = await health.time_probe(upstream, probe)
+        return probe
 
     async def _equip(self, engine: Engine, upstream: Upstream, folder: Path) -> None:
         """Probes the worker's chat template, and sets up its prompt cache.
@@ -216,7 +227,7 @@ class ProcessSupervisor:
         saver = SlotSaver(self._saved, engine, engine.cache_layout(concurrency), upstream, folder, key)
         self._fleet.equipped(self._worker, concurrency, PromptCache(saver))
 
-    async def _probe_or_check(self, upstream: Upstream, probe: Request, check_timeout: float) -> None:
+    async def _probe_or_check(self, upstream: Upstream, probe: Request | None, check_timeout: float) -> None:
         """Waits until a probe is due or a check is asked for, and makes it."""
         worker = self._worker
         try:
@@ -231,15 +242,18 @@ class ProcessSupervisor:
     async def _probe_if_idle(self, upstream: Upstream) -> None:
         worker = self._worker
         last_used = worker.last_used
-        if worker.in_flight or await health.answers(upstream, worker.variant.settings.probe_timeout):
+        timeout = worker.variant.settings.probe_timeout
+        if worker.in_flight or await health.answers(upstream, timeout, self._program.ready_path):
             return
         # If a request came meanwhile, that may be why the answer was slow.
         if worker.last_used == last_used:
             self._fleet.missed_probe(worker)
 
-    async def _works(self, upstream: Upstream, probe: Request, timeout: float) -> bool:
+    async def _works(self, upstream: Upstream, probe: Request | None, timeout: float) -> bool:
         """Says whether the worker produces a result. One that has requests is excused for being slow or full."""
         is_busy = self._worker.in_flight > 0
+        if probe is None:
+            return await health.answers(upstream, timeout, self._program.ready_path) or is_busy
         try:
             async with asyncio.timeout(timeout):
                 await health.produce(upstream, probe)

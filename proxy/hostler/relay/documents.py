@@ -12,7 +12,8 @@ from ..catalog import Selection
 from ..errors import HostlerError
 from ..fleet import Ticket, Worker
 from ..offload import offload
-from ..upstream.exchange import Exchange, not_a_reply
+from ..upstream.exchange import Exchange
+from ..upstream.transfer import not_a_reply
 from ..upstream.upstream import Sender
 from ..variants import Variant
 from .attempt import Sink

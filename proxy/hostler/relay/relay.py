@@ -5,7 +5,7 @@ import time
 from msgspec.structs import replace
 
 from hostler_backends.protocol.abilities import Ability
-from hostler_backends.protocol.request import GENERATING, Json, Request
+from hostler_backends.protocol.request import AUDIO, GENERATING, Json, Request
 
 from ..caches import Conversations
 from ..catalog import Selection
@@ -17,6 +17,7 @@ from ..upstream.upstream import Sender
 from .attempt import Attempt, Sink
 from .blame import run_and_assign_blame
 from .calls import Call, Count, Load
+from .copy import Copy
 from .count import count_tokens
 from .documents import Documents
 from .generation import Generation
@@ -49,6 +50,8 @@ class Relay:
             attempt: Attempt
             if request.kind in GENERATING:
                 attempt = Generation(request, sender, sink, meter, self._conversations)
+            elif request.kind in AUDIO:
+                attempt = Copy(request, sender, sink, meter)
             else:
                 attempt = Documents(request, sender, sink, meter)
             try:

@@ -25,7 +25,7 @@ from .responder import Responder, send_whole
 
 _PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")  # A client's request id is used only if it is safe in a header or a log.
 # A base URL may lack /v1. These are the starts of the paths that belong under it.
-_WITHOUT_V1 = ("/chat/completions", "/completions", "/embeddings", "/rerank", "/responses", "/models")
+_WITHOUT_V1 = ("/chat/completions", "/completions", "/embeddings", "/rerank", "/responses", "/models", "/audio/")
 _MAX_QUOTED_PATH = 200  # An error quotes at most this many characters of a path.
 
 
@@ -69,7 +69,8 @@ class App:
             if path == feed.PATH:
                 await self._feeds.serve(peer, receive, send, lambda: self.guards.has_valid_key(headers))
                 return
-            with Body(self._bodies, receive, int(headers.get(b"content-length", 0))) as body:
+            announced_bytes = int(headers.get(b"content-length", 0))
+            with Body(self._bodies, receive, announced_bytes, headers.get(b"content-type", b"")) as body:
                 if route is None:
                     await self._serve_admin(dialect, {**scope, "body": body, "peer": peer}, receive, send)
                     return

@@ -22,7 +22,8 @@ class Bodies:
 class Body:
     """One request's body. It counts towards the total until its `with` block ends."""
 
-    def __init__(self, bodies: Bodies, receive: Receive, announced_bytes: int) -> None:
+    def __init__(self, bodies: Bodies, receive: Receive, announced_bytes: int, content_type: bytes = b"") -> None:
+        self.content_type = content_type
         self._bodies = bodies
         self.receive = receive
         self._announced_bytes = announced_bytes

@@ -14,7 +14,7 @@ from hostler_backends.protocol.request import Request
 
 from .. import descriptors
 from ..config import Settings
-from ..dialects import NewWriter, Route
+from ..dialects import FormRoute, NewWriter, Route
 from ..dialects.presets import with_preset
 from ..errors import HostlerError, internal_error, out_of_descriptors, shutting_down
 from ..offload import offload
@@ -36,7 +36,7 @@ class Endpoint:
         self._relay = relay
         self._listeners = listeners
 
-    async def serve(self, route: Route, sender: Sender, responder: Responder, body: Body) -> None:
+    async def serve(self, route: Route | FormRoute, sender: Sender, responder: Responder, body: Body) -> None:
         meter = Meter(route.api, sender.request_id, sender.peer)
         self.open_meters.add(meter)
         watcher = _ClientWatcher(body.receive, responder, self.settings.heartbeat_after)
@@ -81,8 +81,10 @@ def unexpected_error(request_id: str) -> HostlerError:
     return internal_error()
 
 
-async def _receive_call(route: Route, body: Body) -> tuple[Call, NewWriter]:
+async def _receive_call(route: Route | FormRoute, body: Body) -> tuple[Call, NewWriter]:
     content = await body.read()
+    if isinstance(route, FormRoute):
+        return await offload(len(content), route.read, content, body.content_type)
     return await offload(len(content), _read, route, content)
 
 

@@ -1,5 +1,6 @@
 """Sends one reply to a client."""
 
+import logging
 import math
 import time
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ from ..fleet import Worker
 from ..offload import offload
 
 Headers = list[tuple[bytes, bytes]]
+
+# Leaving a reply unfinished is ASGI's only way to break its connection, and uvicorn would log that as a bug.
+logging.getLogger("uvicorn.error").addFilter(lambda record: "without completing response" not in str(record.msg))
 
 
 class Responder:
@@ -79,8 +83,10 @@ class Responder:
 
     async def fail(self, error: HostlerError) -> None:
         """Ends the reply with an error: as the last event if the stream has begun, and otherwise as the reply."""
-        if self.sent_at and isinstance(self._writer, StreamingWriter):
-            await self._send({"type": "http.response.body", "body": self._writer.fail(error)})
+        if self.sent_at:
+            # Audio has no place for an error. Its body is left without an end, so that it can't pass for whole.
+            if isinstance(self._writer, StreamingWriter):
+                await self._send({"type": "http.response.body", "body": self._writer.fail(error)})
             return
         headers = self._headers(b"application/json")
         if error.retry_after is not None:

@@ -1,6 +1,7 @@
-"""The OpenAI dialect: chat, completions and embeddings, and also llama-server's routes for rerank and for editors."""
+"""The OpenAI dialect: chat, completions, embeddings and audio, and llama-server's routes for rerank and for editors."""
 
-from ..dialect import Dialect, Route, View
+from ..dialect import Dialect, FormRoute, Route, View
+from .audio import read_speech, read_transcription
 from .editors import read_detokenize, read_infill, read_template, read_tokenize
 from .listing import all_models, one_model
 from .replies import error_body
@@ -13,6 +14,8 @@ DIALECT = Dialect(
         "/v1/completions": Route("completions", read_completion),
         "/v1/embeddings": Route("embeddings", read_embeddings),
         "/v1/rerank": Route("rerank", read_rerank),
+        "/v1/audio/transcriptions": FormRoute("transcriptions", read_transcription),
+        "/v1/audio/speech": Route("speech", read_speech),
         "/infill": Route("infill", read_infill),
         "/tokenize": Route("tokenize", read_tokenize),
         "/detokenize": Route("detokenize", read_detokenize),

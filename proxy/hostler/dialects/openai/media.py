@@ -10,6 +10,7 @@ from ...errors import bad_request
 
 _URL = re.compile(r"\s*(?!data:)(?:http|file:|[a-z][a-z0-9+.-]{0,20}://)", re.IGNORECASE)
 _MEDIA_WORDS = ("url", "image", "audio", "video", "file")
+_NO_FETCHING = "Hostler fetches nothing for a request. Send images and other media as base64 `data:` URLs."
 
 
 def roles_with_images(messages: Sequence[Json]) -> set[str]:
@@ -31,8 +32,18 @@ def _check(part: Json) -> None:
     if not isinstance(kind, str) or (kind == "text" and not isinstance(part.get("text"), str)):
         raise bad_request("Each part of a message needs a `type`, and a text part its `text`.", "messages")
     if (kind in IMAGE_PARTS and not _is_inline_image(part)) or _holds_url(part):
-        message = "Hostler fetches nothing for a request. Send images and other media as base64 `data:` URLs."
-        raise bad_request(message, "messages")
+        raise bad_request(_NO_FETCHING, "messages")
+
+
+def check_for_urls(fields: Json) -> None:
+    """Refuses a request's own field that holds the URL of a medium."""
+    for name, value in fields.items():
+        if _holds_url({name: value}):
+            raise bad_request(_NO_FETCHING, name)
+
+
+def is_media_field(name: str) -> bool:
+    return any(word in name for word in _MEDIA_WORDS)
 
 
 def _is_inline_image(part: Json) -> bool:
@@ -43,7 +54,7 @@ def _is_inline_image(part: Json) -> bool:
 
 def _holds_url(part: Json) -> bool:
     """Searches every field whose name suggests media, because engines keep adding kinds of it."""
-    unsearched = [value for key, value in part.items() if any(word in key for word in _MEDIA_WORDS)]
+    unsearched = [value for key, value in part.items() if is_media_field(key)]
     while unsearched:
         value = unsearched.pop()
         if isinstance(value, dict):
