@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt --compile-bytecode
 
-.PHONY: run test test-fast fuzz lint bench bench-models bench-caches bench-holdups bench-machines chaos chaos-engines constraints
+.PHONY: run test test-fast test-agents test-media test-llama-cpp fuzz lint bench bench-models bench-caches bench-holdups bench-machines chaos chaos-engines constraints
 
 run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" adds to the command
 	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
@@ -14,6 +14,16 @@ test: .venv/.test  ## Every test. The first run compiles llama-cpp-python and bu
 
 test-fast: .venv/.dev  ## The quick tests, which need no engine
 	$(BIN)/pytest -m "not engines and not slow" -n 4 --dist loadfile $(ARGS)
+
+test-agents: .venv/.dev  ## Claude Code, Codex, opencode and Aider on a scripted model; needs npm, and root on Linux
+	agents=$$(.ci/install-agents "$(UV)") && HOSTLER_TEST_AGENTS="$$agents" $(BIN)/pytest tests/coding_agents -n 2 $(ARGS)
+
+test-llama-cpp: .venv/.test  ## llama.cpp's own server tests, bare and through Hostler; needs $LLAMA_CPP_SOURCE
+	$(INSTALL) --quiet wget
+	PYTHONPATH=tests $(BIN)/python benchmarks/llama_cpp_suite.py
+
+test-media: .venv/.test  ## SmolVLM names a colour, and Whisper transcribes; needs espeak-ng, and minutes on a CPU
+	HOSTLER_TEST_MEDIA=1 $(BIN)/pytest tests/real/test_media_models.py $(ARGS)
 
 fuzz: .venv/.dev  ## The property tests, with fresh seeds and more examples
 	$(BIN)/pytest -m hypothesis --hypothesis-profile=fuzz $(ARGS)
@@ -67,7 +77,7 @@ $(BIN)/python: | $(filter .tools/%,$(UV))
 
 EXTRAS.run := mlx
 EXTRAS.dev := dev
-EXTRAS.test := dev,mlx,llama
+EXTRAS.test := dev,mlx,llama,media
 
 .venv/.run .venv/.dev .venv/.test: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$(EXTRAS$(@F))]"

@@ -1,4 +1,4 @@
-"""Runs llama.cpp's own server tests on the bare engine and through Hostler, and lists those that only the engine passes.
+"""Runs llama.cpp's own server tests on the bare engine and through Hostler, and lists those that only one passes.
 
 The tests are run where they lie, in $LLAMA_CPP_SOURCE. This file is also the pytest plugin that adapts them: it puts
 our small models in the place of theirs, and it starts a Hostler where they would start a llama-server. That Hostler has

@@ -3,9 +3,10 @@
 An engine's variant without a `context` setting gets the largest context that leaves room for what may run beside it:
 
 1. One with a `memory` of its own gets the context that fits in that.
-2. Embedding and rerank models, called helpers here, get a context that keeps them small.
+2. Embedding, rerank and transcription models, called helpers here, get a context that keeps them small.
 3. The chat models that stay loaded (pinned or preloaded) get one context, at which all of them fit together.
 4. Any other chat model is fitted by itself, in what the pinned models leave.
+5. A companion, which takes an MLX model's images, is fitted beside its text variant, unless that costs it much context.
 
 A chat model leaves room for the largest helper that there is, or for a small model that may come, as long as that
 leaves it a useful context.
@@ -125,6 +126,10 @@ class Budget:
         for variant in chats:
             if not _stays_loaded(variant):
                 sized |= self._fit_together([variant], self.bytes - pinned_bytes, helper_sizes)
+        for companion in [variant for variant in variants if variant.is_companion]:
+            text = sized[next(filter(companion.accompanies, variants))]
+            taken = pinned_bytes if text.settings.pinned else pinned_bytes + _total_bytes([text])
+            sized[companion] = _beside_text(sized[companion], text, self.bytes - taken)
         return sized
 
     def _helper_context(self, variant: Variant) -> int:
@@ -212,6 +217,16 @@ class Budget:
 
 def _needs_a_context(variant: Variant) -> bool:
     return isinstance(variant.adapter, Engine) and not (variant.settings.context or variant.keeps_context)
+
+
+def _beside_text(companion: Variant, text: Variant, free: int) -> Variant:
+    """Takes a companion as it was fitted by itself, and fits it into what its text variant leaves, if that is wise."""
+    if _needs_a_context(companion):
+        alone = companion.context or 0
+        beside = _largest_context([companion], free)
+        if beside and not _is_clearly_longer(min(alone, text.context or 0), beside):
+            companion = companion.with_context(min(beside, alone))
+    return replace(companion, leaves_text=companion.footprint.of(1) <= free)
 
 
 def _is_clearly_longer(longer: int, context: int) -> bool:

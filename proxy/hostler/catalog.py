@@ -83,7 +83,12 @@ class Selection(Struct, frozen=True):
         able = [variant for variant in self.servable if needs <= variant.adapter.abilities]
         if not able:
             raise self._why_unavailable(needs) or self._why_unable(needs, fields or {})
-        return able
+        return [variant for variant in able if not self._leaves_to_another(variant, able)]
+
+    @staticmethod
+    def _leaves_to_another(variant: Variant, able: list[Variant]) -> bool:
+        """Says whether a variant is a companion for images, and the request is one for its text variant."""
+        return variant.leaves_text and any(variant.accompanies(other) for other in able)
 
     def _why_unavailable(self, needs: frozenset[Ability]) -> HostlerError | None:
         """Returns the problems of the unservable variants that might otherwise have served the request, if any."""
@@ -108,7 +113,9 @@ class Selection(Struct, frozen=True):
             deed = f"take `{param}`" if lacking in fields else lacking
             reasons.append(f"{variant.format} on {variant.adapter.name} can't {deed}")
         message = f"{self.model.name} can't serve this request: {'; '.join(dict.fromkeys(reasons))}."
-        return HostlerError(400, "unsupported", f"{message} Use another model or variant.", param=param)
+        fixes = [variant.why_blind for variant in self.servable if Ability.IMAGES in needs]
+        fix = next(filter(None, fixes), "Use another model or variant.")
+        return HostlerError(400, "unsupported", f"{message} {fix}", param=param)
 
 
 class Catalog:

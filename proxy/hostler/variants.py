@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from zlib import crc32
 
-from hostler_backends.engines import ENGINES, choose_engine
+from hostler_backends.engines import ENGINES, advice_after_refusal, choose_engine
 from hostler_backends.engines.adapter import Adapter
 from hostler_backends.engines.command import Command
 from hostler_backends.engines.engine import Engine
+from hostler_backends.engines.mlx_lm import MlxLm
+from hostler_backends.engines.mlx_vlm import MlxVlm
 from hostler_backends.engines.speculation import Speculation
 from hostler_backends.machine import Gpu
 from hostler_backends.models.info import Format, ModelError, ModelInfo
@@ -139,6 +141,10 @@ class Variant(_Described):
     context_notice: str | None = None  # It says that the budget left only a very short context, and what would help.
     speculates_by_default: bool = False  # `speculate: auto` turned it on, so the budget may turn it off.
     speculation_notice: str | None = None  # It says why an inherited `speculate` doesn't apply.
+    # These are for an MLX model that sees. inventory/vision.py explains them.
+    why_blind: str | None = None  # Why it has no companion to take its images, with the fix.
+    is_companion: bool = False
+    leaves_text: bool = False  # It is a companion that fits beside its text variant, and so leaves the text to that.
 
     @property
     def adapter_name(self) -> str:
@@ -169,6 +175,10 @@ class Variant(_Described):
     def with_speculation(self, speculation: Speculation) -> "Variant":
         assert isinstance(self.adapter, Engine)
         return self.with_engine(replace(self.adapter, speculation=speculation))
+
+    def accompanies(self, other: "Variant") -> bool:
+        """Says whether it is the companion that takes the other one's images."""
+        return self.is_companion and not other.is_companion and (self.model, self.info) == (other.model, other.info)
 
     def runs_like(self, other: "Variant") -> bool:
         """Says whether a worker that was started for one can serve the other."""
@@ -291,7 +301,14 @@ def engine_for(settings: VariantSettings, info: ModelInfo) -> type[Engine]:
     if wanted and "engine" in settings.inherited and ENGINES[wanted].format is not info.format:
         # An engine that is set for a whole model applies only to the variants of its own format.
         wanted = None
-    return choose_engine(info.format, info.task, wanted, environment(settings))
+    env = environment(settings)
+    engine = choose_engine(info.format, info.task, wanted, env)
+    if engine is MlxLm and info.vision and not (wanted or settings.args) and MlxVlm.installed(env):
+        # mlx-vlm knows many models that see, of which mlx-lm can't load even the text part.
+        measurement = engine.last_measurement(info.path, env)
+        if measurement and measurement.refusal:
+            return MlxVlm
+    return engine
 
 
 def from_file(model: str, settings: VariantSettings, info: ModelInfo, gpu: Gpu | None) -> AnyVariant:
@@ -301,7 +318,8 @@ def from_file(model: str, settings: VariantSettings, info: ModelInfo, gpu: Gpu |
         measurement = engine.last_measurement(info.path, environment(settings))
         # A dry run has no `args`, and they may be just what the model needs, such as `--trust-remote-code`.
         if measurement and measurement.refusal and not settings.args:
-            raise ModelError(" ".join([engine.explain_refusal(measurement.refusal), *info.notices]))
+            advice = advice_after_refusal(info, environment(settings))
+            raise ModelError(" ".join([engine.explain_refusal(measurement.refusal), *info.notices, *advice]))
     except ModelError as error:
         return Unservable(model=model, settings=settings, format=info.format, info=info, problem=str(error))
     return on_engine(model, settings, engine, info, gpu, measurement)

@@ -1,4 +1,4 @@
-"""`hostler launch`, with stand-ins for the agents that record how they were started. tests/agents runs the real ones."""
+"""`hostler launch`, with stand-ins for the agents that record how they were started."""
 
 import json
 import os

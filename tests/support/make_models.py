@@ -19,6 +19,8 @@ from huggingface_hub import snapshot_download
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBED = "sentence-transformers/all-MiniLM-L6-v2"
 RERANK = "cross-encoder/ms-marco-MiniLM-L6-v2"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
+WHISPER = "openai/whisper-tiny"
 Q = gguf.GGMLQuantizationType
 Kind = gguf.TokenType
 FILE_TYPES = {Q.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0, Q.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0}
@@ -205,7 +207,27 @@ def seeing_parrot(out: Path) -> None:
     finish(writer)
 
 
+def copy_of(repo: str, out: Path) -> None:
+    shutil.copytree(fetch(repo), out)
+
+
+def vision_mlx(out: Path) -> None:
+    """SmolVLM in float32 and with one tile for an image, where it would have 17. A CPU then needs far less time."""
+    from safetensors.numpy import save_file
+
+    source = fetch(VISION)
+    shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.safetensors"))
+    save_file(weights(source), out / "model.safetensors", {"format": "pt"})
+    changes = {"config.json": {"torch_dtype": "float32"}, "preprocessor_config.json": {"do_image_splitting": False}}
+    for name, change in changes.items():
+        (out / name).write_text(json.dumps(json.loads((out / name).read_text()) | change))
+
+
 RECIPES = {
+    "all-MiniLM-L6-v2": partial(copy_of, EMBED),
+    "ms-marco-MiniLM-L6-v2": partial(copy_of, RERANK),
+    "whisper-tiny": partial(copy_of, WHISPER),
+    "SmolVLM-256M-Instruct": vision_mlx,
     "parrot-vision": seeing_parrot,
     "wide-fp32": wide_checkpoint,
     "wide-Q8_0.gguf": lambda out: gguf_of(wide_checkpoint, out),

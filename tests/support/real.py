@@ -28,6 +28,11 @@ PARROT_GGUF = "parrot-Q8_0.gguf"
 PARROT_MLX = "parrot-fp32"
 EMBEDDER = "all-MiniLM-L6-v2-F32.gguf"
 RERANKER = "ms-marco-MiniLM-L6-v2-F32.gguf"
+# These are the publishers' own checkpoints, which mlx-vlm loads as they are.
+MLX_EMBEDDER = "all-MiniLM-L6-v2"
+MLX_RERANKER = "ms-marco-MiniLM-L6-v2"
+SMOLVLM = "SmolVLM-256M-Instruct"
+WHISPER = "whisper-tiny"
 
 # A system message replaces the template's long one. MLX on a CPU reads about eight tokens a second.
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
@@ -121,6 +126,11 @@ def miniature(family, engine, kind="miniatures"):
     `kind` is the module that writes them: "miniatures" or "callers".
     """
     model_format = ENGINES[need(engine)].format.value
+    return str(_built(kind, model_format) / (f"{family}-fp32" if model_format == "mlx" else f"{family}-F32.gguf"))
+
+
+def _built(kind, model_format):
+    """The folder that a module of miniatures writes, for as long as their recipe stays the same."""
     support = Path(__file__).parent
     recipe = b"".join((support / f"{module}.py").read_bytes() for module in (*_MINIATURES_RECIPE, kind))
     folder = MODELS / f"{kind}-{model_format}-{zlib.crc32(recipe):08x}"
@@ -133,12 +143,18 @@ def miniature(family, engine, kind="miniatures"):
             subprocess.run(command, cwd=support.parent, check=True)
             with suppress(OSError):  # Another test run may have been quicker.
                 partial.rename(folder)
-    return str(folder / (f"{family}-fp32" if model_format == "mlx" else f"{family}-F32.gguf"))
+    return folder
 
 
 def miniature_variant(family, engine, **settings):
     """A config's variant that runs a family's miniature on an engine."""
     return {"engine": engine, "source": miniature(family, engine), **settings}
+
+
+def media_miniature(name):
+    """The path of one of media_miniatures.py's models, which are all built on first use."""
+    need("mlx-vlm")
+    return str(_built("media_miniatures", "mlx") / name)
 
 
 def older_llama_server(build=OLDER):

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 
-from ..models.info import Format, ModelError, Task
+from ..models.info import Format, ModelError, ModelInfo, Task
 from .adapter import Adapter
 from .engine import Engine
 from .llama_cpp_python import LlamaCppPython
 from .llama_server import LlamaServer
 from .llama_server_adapter import LlamaServerAdapter
 from .mlx_lm import MlxLm
+from .mlx_vlm import MlxVlm
 
-ENGINES: Mapping[str, type[Engine]] = {engine.name: engine for engine in (MlxLm, LlamaServer, LlamaCppPython)}
+ENGINES: Mapping[str, type[Engine]] = {engine.name: engine for engine in (MlxLm, MlxVlm, LlamaServer, LlamaCppPython)}
 """The engines by name, in order of preference."""
 
 _TASK_WORDS = {
@@ -37,16 +38,31 @@ def choose_engine(kind: Format, task: Task, wanted: str | None, env: Mapping[str
         candidates = [ENGINES[wanted]]
     able = [engine for engine in able_engines(kind, task) if engine in candidates]
     if not able:
-        raise ModelError(
-            f"{candidates[0].name} doesn't run {_TASK_WORDS[task]} models. Use a GGUF build on llama-server."
-        )
+        raise ModelError(f"{candidates[0].name} doesn't run {_TASK_WORDS[task]} models. {_way_to_run(kind, task)}")
+    if MlxLm in able:
+        # mlx-vlm's worker needs mlx-lm too, so it is no way around a missing one.
+        able = [MlxLm]
     for engine in able:
         if engine.installed(env):
             return engine
-    raise ModelError("; or ".join(_not_installed(engine) for engine in able))
+    raise ModelError("; or ".join(not_installed(engine) for engine in able))
 
 
-def _not_installed(engine: type[Engine]) -> str:
+def advice_after_refusal(info: ModelInfo, env: Mapping[str, str]) -> list[str]:
+    """Names the missing engine that may run a model which another has refused, if there is one."""
+    if info.format is Format.MLX and info.vision and not MlxVlm.installed(env):
+        return [f"It sees images, so mlx-vlm may run it, but {not_installed(MlxVlm)}"]
+    return []
+
+
+def _way_to_run(kind: Format, task: Task) -> str:
+    if able := able_engines(kind, task):
+        return f"Set `engine` to {able[0].name}, or leave it out."
+    return "Serve it with a `command`."
+
+
+def not_installed(engine: type[Engine]) -> str:
+    """Says that an engine is missing, and how to get it."""
     fix = engine.why_not_installable() or f"Run: {engine.install_line()}"
     return f"{engine.name} is not installed. {fix}"
 

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from ..models.hub import download
 from ..models.info import Format, ModelError, ModelInfo, Task
 from ..models.source import Repo
-from . import able_engines, choose_engine
+from . import able_engines, advice_after_refusal, choose_engine
 
 
 def check_runnable(info: ModelInfo, env: Mapping[str, str]) -> None:
@@ -26,13 +26,18 @@ def check_runnable(info: ModelInfo, env: Mapping[str, str]) -> None:
     """
     engines = able_engines(info.format, info.task)
     if not engines:
-        raise ModelError(f"It can only {info.task}, and that needs a GGUF build. Choose a repo that has one.")
-    engine = next((each for each in engines if each.installed(env)), None)
-    if engine is None:
-        return
-    measurement = asyncio.run(engine.dry_run(info.path, env))
-    if measurement.refusal:
-        raise ModelError(engine.explain_refusal(measurement.refusal))
+        raise ModelError(f"It can only {info.task}, and no engine does that with this format. Use another build.")
+    installed = [each for each in engines if each.installed(env)]
+    # mlx-vlm is asked about a model that sees if mlx-lm refuses it.
+    asked = installed if info.vision and info.format is Format.MLX else installed[:1]
+    reasons = []
+    for engine in asked:
+        measurement = asyncio.run(engine.dry_run(info.path, env))
+        if not measurement.refusal:
+            return
+        reasons.append(engine.explain_refusal(measurement.refusal))
+    if reasons:
+        raise ModelError(" ".join([*reasons, *advice_after_refusal(info, env)]))
 
 
 def _formats_without_engine() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What the adapters of the three engines share, so that a request means the same on each."""
+"""What the adapters of the engines share, so that a request means the same on each."""
 
 import asyncio
 import hashlib
@@ -151,6 +151,8 @@ class Engine(Program):
             return frozenset({Ability.EMBED, Ability.TOKENIZE})
         if self.info.task is Task.RERANK:
             return frozenset({Ability.RERANK, Ability.TOKENIZE})
+        if self.info.task is Task.TRANSCRIBE:
+            return frozenset({Ability.TRANSCRIBE})
         abilities = self.chat_abilities | CONTINUING | {Ability.GENERATE, Ability.INFILL, Ability.TOKENIZE}
         return abilities if self.sees_images else abilities - {Ability.IMAGES}
 

@@ -2,41 +2,32 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
-import msgspec
-
 from ..machine import Gpu
-from ..models.info import Format, ModelError, ModelInfo, Task
-from ..models.measurement import NO_ANSWER, Attention, Measurement
-from ..models.memory import MIB, Footprint, activation_values, kv_cache_bytes
+from ..models.info import ModelError, ModelInfo, Task
+from ..models.memory import MIB, Footprint, kv_cache_bytes
 from ..protocol.abilities import Ability
 from ..protocol.request import Request
 from .cache_layout import CacheLayout, Rewind
-from .dry_run import lines_of_dry_run
 from .engine import PythonEngine
 from .installation import dotted, package_version, package_versions, pip_install
-from .mlx_wheels import why_no_mlx_wheel
+from .mlx_engine import BUFFER_CACHE, CACHE_STEP, MlxEngine
 from .speculation import Drafter, Speculation, flag_values
 
-_LARGEST_FUSED_HEAD = 128  # For larger attention heads, Metal holds all the scores of a prefill step, as a CPU does.
 _LEAST_SLOTS = 10
-_CACHE_STEP = 256  # A cache grows by this many tokens at a time.
 _RUNTIME = 170 * MIB
-_VOCABULARY_BYTES = 1500  # For each token of the vocabulary.
-_BUFFER_CACHE = 64 * MIB  # The freed buffers that MLX may keep. By default it keeps them all.
 
 
 @dataclass(frozen=True, kw_only=True)
-class MlxLm(PythonEngine):
+class MlxLm(MlxEngine):
     """mlx-lm for one model folder. Our worker makes its requests share one pool of tokens."""
 
     name = "mlx-lm"
-    format = Format.MLX
+    dry_run_module = "mlx_dry_run"
     tasks = frozenset({Task.CHAT})
     chat_abilities = PythonEngine.chat_abilities | {Ability.IMAGES, Ability.XTC}
     rewind_by_checkpoints = Rewind.TO_SYSTEM_PROMPT
@@ -47,12 +38,12 @@ class MlxLm(PythonEngine):
 
     @classmethod
     def install_line(cls) -> str:
-        mlx = "mlx>=0.32.2" if sys.platform == "darwin" else "mlx[cpu]>=0.32.2"
-        return pip_install("mlx-lm>=0.32.2,<0.33", mlx, "llguidance")
+        return pip_install(*cls.requirements())
 
-    @classmethod
-    def why_not_installable(cls) -> str | None:
-        return why_no_mlx_wheel()
+    @staticmethod
+    def requirements() -> list[str]:
+        mlx = "mlx>=0.32.2" if sys.platform == "darwin" else "mlx[cpu]>=0.32.2"
+        return ["mlx-lm>=0.32.2,<0.33", mlx, "llguidance"]
 
     @classmethod
     def identity(cls, env: Mapping[str, str]) -> str:
@@ -73,15 +64,6 @@ class MlxLm(PythonEngine):
         if faults:
             return version, f"{'. '.join(faults)}. Run: {cls.install_line()}"
         return version, None
-
-    @classmethod
-    async def dry_run(cls, path: Path, env: Mapping[str, str]) -> Measurement:
-        command = [*cls.worker_command("mlx_dry_run"), str(path)]
-        # The libraries' warnings come in the same stream as the answer.
-        for line in reversed(await lines_of_dry_run(command, {**env, "HF_HUB_OFFLINE": "1"})):
-            with suppress(msgspec.DecodeError):
-                return msgspec.json.decode(line, type=Measurement)
-        return NO_ANSWER
 
     def as_installed(self, env: Mapping[str, str]) -> tuple[Self, str | None]:
         if self.kv_bits in (4, 8) and not self._quantized_bits:
@@ -138,9 +120,9 @@ class MlxLm(PythonEngine):
     def footprint(self) -> Footprint:
         loaded = sum(engine._loaded_bytes for engine in self._engines)
         # The model and its draft take turns to compute.
-        compute = max(engine._compute_bytes for engine in self._engines)
+        compute = max(engine._compute_bytes(engine._prefill_step) for engine in self._engines)
         # Replicas share nothing, because each reads its own copy of the weights.
-        return Footprint(_RUNTIME + _BUFFER_CACHE + loaded + self._all_cache_bytes + compute)
+        return Footprint(_RUNTIME + BUFFER_CACHE + loaded + self._all_cache_bytes + compute)
 
     @property
     def _engines(self) -> list[Self]:
@@ -148,16 +130,10 @@ class MlxLm(PythonEngine):
         return [self, replace(self.draft_engine, parallel=1)] if self.draft_engine else [self]
 
     @property
-    def _loaded_bytes(self) -> int:
-        weights = self.measured.weights_bytes or self.info.weights_bytes
-        return weights + self.shape.vocabulary * _VOCABULARY_BYTES
-
-    @property
     def _all_cache_bytes(self) -> int:
         return sum(engine._cache_bytes for engine in self._engines)
 
     def command(self, address: str) -> list[str]:
-        reserved = self.memory_setting or self.footprint.each
         flags: dict[str, object] = {
             "--socket": address,
             "--context": self.context,
@@ -165,9 +141,7 @@ class MlxLm(PythonEngine):
             "--decode-concurrency": self.concurrency,
             "--log-level": "WARNING",
             "--prefill-step-size": self._prefill_step,
-            "--memory": reserved,
-            "--wired": reserved if self.wired else 0,
-            "--buffer-cache": _BUFFER_CACHE,
+            **self._memory_flags,
             "--cache-bytes": self._all_cache_bytes,
             "--checkpoints": self.checkpoints,
             "--shared-step-size": max(self._prefill_step // 4, 1),
@@ -187,41 +161,11 @@ class MlxLm(PythonEngine):
         return self.kv_bits if self.kv_bits in (4, 8) and not has_window else None
 
     @property
-    def _has_fused_attention(self) -> bool:
-        """Whether attention runs without holding its scores in memory."""
-        return self.gpu is Gpu.METAL and not self._quantized_bits and self._attention.head_size <= _LARGEST_FUSED_HEAD
-
-    @property
-    def _prefill_step(self) -> int:
-        """How many tokens of a prompt are read at once. It is fewer where all their attention scores are held."""
-        holds_scores = self._attention.scores_in_mask or not self._has_fused_attention
-        return min(512 if holds_scores else 2048, self.context)
-
-    @property
-    def _attention(self) -> Attention:
-        shape = self.shape
-        widest = max((layer.kv_values for layer in self.info.shape.layers), default=0)
-        return self.measured.attention or Attention(shape.heads, shape.head_size, widest)
-
-    @property
-    def _compute_bytes(self) -> int:
-        """The arrays that live during one step of prefill, at the end of the context. Prompts are read one by one."""
-        attention = self._attention
-        values = activation_values(self.shape, self._prefill_step)
-        # A layer's keys and values are copied as its cache grows, or expanded from a latent cache.
-        values += attention.kv_values * self.context
-        score_matrices = 0 if self._has_fused_attention else 2
-        if attention.scores_in_mask:
-            score_matrices += 2
-        values += score_matrices * attention.heads * self._prefill_step * self.context
-        return values * self.shape.value_bits // 8
-
-    @property
     def _cache_bytes(self) -> int:
         """The memory for all KV caches, running and kept, and their checkpoints. mlx_pool.py explains the pools."""
         # Each request's cache grows in steps, and a sliding window holds a step of prefill on top of its size.
-        pool = self._bytes_of(self.context + _CACHE_STEP * self.concurrency, self.concurrency, self._prefill_step)
-        second_pool = self._bytes_of(self.context + _CACHE_STEP, 1, self._prefill_step)
+        pool = self._bytes_of(self.context + CACHE_STEP * self.concurrency, self.concurrency, self._prefill_step)
+        second_pool = self._bytes_of(self.context + CACHE_STEP, 1, self._prefill_step)
         return pool + second_pool + self.checkpoint_bytes(self.context, self.concurrency)
 
     def _bytes_of(self, tokens: int, requests: int, batch: int = 0) -> int:

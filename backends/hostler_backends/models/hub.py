@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Mapping
@@ -30,6 +31,7 @@ from .source import Repo, hub_cache
 # What a folder of safetensors needs beside its weights: configs, the chat template and the tokenizer.
 _SUPPORT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _POOLING_CONFIG = "1_Pooling/config.json"  # marks an embedding model
+_DENSE_FILE = re.compile(r"\d_Dense/(config\.json|model\.safetensors)")
 
 _LEAST_PREVIEWED_BYTES = 32 * MIB  # Smaller weights arrive about as fast as their headers would.
 _SPARE_DISK_BYTES = 256 * MIB
@@ -172,6 +174,8 @@ def _needed_files(repo: Repo, files: Mapping[str, _File]) -> tuple[Format, list[
     names = [name for name in files if _is_support_file(name)]
     if _POOLING_CONFIG in files:
         names.append(_POOLING_CONFIG)
+        # Some embedding models keep their last layers in folders of their own.
+        names += [name for name in files if _DENSE_FILE.fullmatch(name)]
     return Format.MLX, [files[name] for name in names + weights]
 
 

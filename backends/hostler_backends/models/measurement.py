@@ -38,7 +38,8 @@ class Measurement(msgspec.Struct, frozen=True):
     value_bits: int | None = None
     attention: Attention | None = None
     weights_bytes: int | None = None  # MLX drops or converts some weights as it loads them.
-    compute_bytes: int | None = None  # llama.cpp allocates its compute buffers in advance.
+    compute_bytes: int | None = None  # llama.cpp's compute buffers, or what mlx-vlm needs to encode one image.
+    reads_prompt_whole: bool = False  # mlx-vlm can't split a prompt that has an image, because its tokens see ahead.
     unused_bytes: int = 0  # The weights that llama.cpp doesn't load, such as prediction layers unless it drafts.
 
     def correct(self, guess: Shape) -> Shape:

@@ -29,7 +29,7 @@ from .source import folder_name
 _FLOAT_NAMES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}  # by safetensors dtype
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_target_positions", "n_text_ctx")
 _MAX_TEMPLATE_CHARACTERS = 2**20
 
 # The files that sentence-transformers adds to a model. A conversion to MLX may keep any of them.
@@ -94,7 +94,7 @@ def _describe(folder: Path, config: Config, task: Task, tensors: Mapping[str, Te
         architecture=str(config.get("model_type", "")),
         task=task,
         quantization=quantization or _FLOAT_NAMES[dtype],
-        context_length=first_number(text_config, *_CONTEXT_KEYS) or None,
+        context_length=_context_length(text_config),
         shape=shape_of(text_config, value_bits=32 if dtype == "F32" else 16),
         tensors=shares,
         sampling=sampling_values(recommended),
@@ -105,6 +105,14 @@ def _describe(folder: Path, config: Config, task: Task, tensors: Mapping[str, Te
     )
 
 
+def _context_length(text_config: Config) -> int | None:
+    positions = first_number(text_config, *_CONTEXT_KEYS)
+    if "roberta" in as_text(text_config.get("model_type")):
+        # Its first token has position 2.
+        positions = max(positions - 2, 0)
+    return positions or None
+
+
 def _task(folder: Path, config: Config) -> Task:
     """What the model is for, judged mostly by its transformers class. It raises for what is no language model."""
     text_config = _text_config(config)
@@ -113,6 +121,8 @@ def _task(folder: Path, config: Config) -> Task:
     if not kind:
         raise ModelError(f"{folder} is not a language model: its config.json names no model type.")
     refusal = ModelError(f"{folder} is not a language model: it is a {kind}.")
+    if config.get("model_type") == "whisper":
+        return Task.TRANSCRIBE
     if config.get("is_encoder_decoder"):
         raise refusal
 
@@ -161,6 +171,8 @@ def _chat_template(folder: Path) -> str:
             return as_text(file.read(_MAX_TEMPLATE_CHARACTERS))
     try:
         template = read_json(folder / "tokenizer_config.json").get("chat_template")
+        # An older model that sees may have its template only in its processor's file.
+        template = template or read_json(folder / "chat_template.json").get("chat_template")
     except ModelError:
         return ""
     if isinstance(template, list):

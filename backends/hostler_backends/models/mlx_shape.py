@@ -32,13 +32,15 @@ def first_number(config: Config, *keys: str) -> int:
 
 
 def layer_count(config: Config) -> int:
-    return first_number(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    return first_number(
+        config, "num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "n_audio_layer"
+    )
 
 
 def shape_of(config: Config, value_bits: int) -> Shape:
     """The model's shape. `value_bits` is the size of the floats that it computes with."""
-    width = first_number(config, "hidden_size", "n_embd", "d_model")
-    heads = first_number(config, "num_attention_heads", "n_head", "n_heads")
+    width = first_number(config, "hidden_size", "n_embd", "d_model", "n_audio_state")
+    heads = first_number(config, "num_attention_heads", "n_head", "n_heads", "encoder_attention_heads", "n_audio_head")
     head_size = first_number(config, "head_dim") or width // max(heads, 1)
     layers = [_layer(config, index, width, heads, head_size) for index in range(layer_count(config))]
 

@@ -6,6 +6,7 @@ tokens, nothing is evaluated, and the shapes of its cache say what it needs. A f
 
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -32,14 +33,17 @@ def measure(folder: Path) -> Measurement:
         model, _ = load_model(folder, lazy=True, strict=has_weights, model_config=None if has_weights else _UNQUANTIZED)
         if has_weights:
             load_tokenizer(folder, {"trust_remote_code": False})
-        cache = make_prompt_cache(model)
-        attention = mx.fast.scaled_dot_product_attention
-        with patch.object(mx.fast, "scaled_dot_product_attention", wraps=attention) as attention_calls:
-            logits = model(mx.array(_TOKENS), cache=cache)
+        return measure_decoder(model, make_prompt_cache(model), forward=model)
     except Exception as error:
         # A worker takes these same steps, and would fail in the same way.
-        return Measurement(refusal=_in_one_line(error))
+        return refusal_for(error)
 
+
+def measure_decoder(model: Any, cache: list[Any], forward: Callable[..., Any]) -> Measurement:
+    """Measures a model whose `forward(tokens, cache=cache)` gives its logits."""
+    attention = mx.fast.scaled_dot_product_attention
+    with patch.object(mx.fast, "scaled_dot_product_attention", wraps=attention) as attention_calls:
+        logits = forward(mx.array(_TOKENS), cache=cache)
     value_bits = logits.dtype.size * _BITS_PER_BYTE
     # mlx-lm's store keeps each layer apart, but a measurement must fit on a short line. So like layers are added up.
     counts = Counter(_describe(layer, value_bits) for layer in layers_of(cache))
@@ -49,8 +53,12 @@ def measure(folder: Path) -> Measurement:
         vocabulary=logits.shape[-1],
         value_bits=value_bits,
         attention=_largest_attention(attention_calls.call_args_list),
-        weights_bytes=sum(array.nbytes for array in arrays_in(model.parameters())),
+        weights_bytes=weights_bytes(model),
     )
+
+
+def weights_bytes(model: Any) -> int:
+    return sum(array.nbytes for array in arrays_in(model.parameters()))
 
 
 # Quantising needs the weights' names, and changes nothing in the cache.
@@ -88,11 +96,12 @@ def _largest_attention(calls: list[Any]) -> Attention | None:
     return Attention(heads, head_size, kv_values, scores_in_mask)
 
 
-def _in_one_line(error: Exception) -> str:
+def refusal_for(error: Exception) -> Measurement:
+    """Returns the answer for a model that can't be built, with the error in one line."""
     # A KeyError's text is only the key, and a mismatch of weights lists hundreds of them.
     text = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
     words = " ".join(text.split())
-    return words if len(words) <= _LONGEST_REFUSAL else f"{words[:_LONGEST_REFUSAL]}..."
+    return Measurement(refusal=words if len(words) <= _LONGEST_REFUSAL else f"{words[:_LONGEST_REFUSAL]}...")
 
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ from functools import partial
 from threading import Thread
 from typing import Any
 
-import mlx.core as mx
 import mlx_lm
 from mlx_lm import server
 
 from .mlx_config import tolerate_damaged_generation_config
+from .mlx_memory import add_memory_options, limit_memory
 from .mlx_model import MlxModel
 from .mlx_pool import PoolLimits
 from .mlx_seams import GenerationThread, missing_seams
@@ -26,9 +26,7 @@ def _parse_options() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--socket", required=True)
     parser.add_argument("--context", type=int, required=True, help="most tokens of a prompt and its reply together")
-    parser.add_argument("--memory", type=int, required=True, help="the bytes that are reserved for this worker")
-    parser.add_argument("--wired", type=int, required=True, help="most bytes that macOS is kept from paging out")
-    parser.add_argument("--buffer-cache", type=int, required=True, help="most bytes of freed buffers that MLX keeps")
+    add_memory_options(parser)
     parser.add_argument("--cache-bytes", type=int, required=True, help="most bytes of running and kept KV caches")
     parser.add_argument("--checkpoints", type=int, required=True, help="most checkpoints of one conversation")
     parser.add_argument("--shared-step-size", type=int, required=True, help="prefill step while other requests decode")
@@ -37,9 +35,6 @@ def _parse_options() -> tuple[argparse.Namespace, list[str]]:
 
 def _serve(options: argparse.Namespace, host: str, port: int, provider: Any) -> None:
     """Takes the place of `mlx_lm.server.run`, and serves on the socket instead of the host and the port."""
-    mx.set_cache_limit(options.buffer_cache)
-    # This is no hard limit. Above it, MLX waits for the work in flight to free its arrays before it starts more.
-    mx.set_memory_limit(options.memory)
     step_size = provider.cli_args.prefill_step_size
     limits = PoolLimits(
         tokens=options.context,
@@ -55,12 +50,6 @@ def _serve(options: argparse.Namespace, host: str, port: int, provider: Any) -> 
     sys.exit("mlx-lm's generation thread has ended.")
 
 
-def _cap_wiring(most: int) -> None:
-    """Keeps mlx-lm from wiring more than so many bytes. It asks for Metal's whole working set, in several places."""
-    set_wired_limit = mx.set_wired_limit
-    mx.set_wired_limit = lambda limit: set_wired_limit(min(limit, most))
-
-
 def main() -> None:
     if missing := missing_seams():
         sys.exit(f"mlx-lm {mlx_lm.__version__} lacks {', '.join(missing)}. Install 'mlx-lm>=0.32.2,<0.33'.")
@@ -68,7 +57,7 @@ def main() -> None:
     options, mlx_arguments = _parse_options()
     if template := os.environ.get("HOSTLER_CHAT_TEMPLATE"):
         mlx_arguments.insert(0, f"--chat-template={template}")
-    _cap_wiring(options.wired)
+    limit_memory(options)
     # mlx-lm's main() parses sys.argv, and then calls its run().
     sys.argv[1:] = mlx_arguments
     server.run = partial(_serve, options)

@@ -1,4 +1,4 @@
-"""The interface between an engine and the code that both workers share."""
+"""The interface between an engine and the code that the workers share."""
 
 import secrets
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -125,7 +125,25 @@ class Generation:
     steps: Steps = field(init=False)
 
 
-class LoadedModel(Protocol):
+class Tokenizer(Protocol):
+    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        """The tokens of a text. Only with `add_special` does it add a BOS token or the like."""
+
+    def detokenize(self, tokens: list[int]) -> bytes:
+        """The text of some tokens. It raises for an id that is not in the vocabulary."""
+
+
+class Embedder(Protocol):
+    def embeddings(self, texts: list[Any]) -> tuple[list[list[float]], int]:
+        """A vector for each text, and the count of all their tokens."""
+
+
+class Reranker(Protocol):
+    def scores(self, query: str, documents: list[str]) -> tuple[list[float], int]:
+        """How well each document answers the query, and the count of all the tokens that were read."""
+
+
+class LoadedModel(Tokenizer, Embedder, Protocol):
     """A model that an engine has loaded."""
 
     @property
@@ -152,14 +170,5 @@ class LoadedModel(Protocol):
     def render(self, body: Body) -> str:
         """The prompt that its chat template makes of a chat request."""
 
-    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
-        """The tokens of a text. Only with `add_special` does it add a BOS token or the like."""
-
-    def detokenize(self, tokens: list[int]) -> bytes:
-        """The text of some tokens. It raises for an id that is not in the vocabulary."""
-
     def generate(self, request: ChoiceRequest) -> Generation:
         """Begins one choice. A bad request raises here, before anything is computed."""
-
-    def embeddings(self, texts: list[Any]) -> tuple[list[list[float]], int]:
-        """A vector for each text, and the count of all their tokens."""

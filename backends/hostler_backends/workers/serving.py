@@ -1,4 +1,4 @@
-"""The HTTP server of both workers, on a Unix socket, with a thread for each request.
+"""The HTTP server for a model that writes text.
 
 It answers these routes of llama-server's:
 
@@ -10,97 +10,61 @@ It answers these routes of llama-server's:
 Its only client is Hostler, which always asks for a stream, and cancels a request by hanging up.
 """
 
-import base64
 import json
 import re
-import socket
-import struct
-import sys
 import time
-import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from socketserver import ThreadingUnixStreamServer
 from typing import Any
 
+from .documents import detokenize_reply, embeddings_reply, tokenize_reply
+from .handler import BaseHandler, SocketServer
 from .model import Body, ChoiceRequest, Generation, LoadedModel, RequestError, unsupported
 from .reply import Reply
 
 _SLOT_ROUTE = re.compile(r"/slots/(?P<slot>\d+)\?action=(?P<action>save|restore|erase)")
 
 
-class Server(ThreadingUnixStreamServer):
+class Server(SocketServer):
     """Serves one model."""
-
-    daemon_threads = True
-    request_queue_size = 128
 
     def __init__(self, path: str, model: LoadedModel, lock: AbstractContextManager[Any] | None = None) -> None:
         """A model that serves one request at a time needs a `lock`, which is held whenever its KV cache is in use."""
         super().__init__(path, partial(Handler, model, lock or nullcontext()))
 
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        """Prints a request's traceback, unless Hostler only hung up."""
-        if not isinstance(sys.exception(), ConnectionError):
-            super().handle_error(request, client_address)
 
-
-class Handler(BaseHTTPRequestHandler):
-    """Answers the one request of a connection."""
+class Handler(BaseHandler):
+    """Answers one request to a model that writes text."""
 
     def __init__(self, model: LoadedModel, lock: AbstractContextManager[Any], *args: Any) -> None:
         self._model = model
         self._lock = lock
-        self._streaming = False  # whether the headers of a stream have been sent
         self._chunk_fields: Body = {}  # what every chunk of the stream repeats
         super().__init__(*args)  # this handles the request, so it comes last
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Logs nothing, because Hostler logs the requests."""
 
     def do_GET(self) -> None:
         if self.path == "/props":
             self._send_json(200, {"total_slots": self._model.concurrency})
-        elif self.path == "/health":
-            self._send_json(200, {})
         else:
-            self._send_json(404, {})
+            super().do_GET()
 
-    def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        try:
-            self._route(body)
-        except ConnectionError:
-            raise
-        except RequestError as error:
-            self._send_error(error)
-        except Exception as error:
-            if self._streaming:
-                raise  # the engine failed, and the stream's sudden end tells Hostler so
-            message = f"{type(error).__name__}: {error}"
-            if _is_failure_of_engine(error):
-                traceback.print_exc()
-                self._send_error(RequestError(message, "server_error", 500))
-            else:
-                self._send_error(RequestError(message))
-
-    def _route(self, body: Body) -> None:
+    def _answer(self, data: bytes) -> None:
+        body = json.loads(data)
         if self.path == "/apply-template":
             self._send_json(200, {"prompt": self._model.render(body)})
         elif self.path == "/tokenize":
-            self._send_json(200, {"tokens": _tokens(self._model, body)})
+            self._send_json(200, tokenize_reply(self._model, body))
         elif self.path == "/detokenize":
-            self._send_json(200, {"content": self._model.detokenize(body["tokens"]).decode(errors="replace")})
+            self._send_json(200, detokenize_reply(self._model, body))
         elif match := _SLOT_ROUTE.fullmatch(self.path):
             with self._lock:
                 self._act_on_slot(int(match["slot"]), match["action"], body)
         elif self.path == "/v1/embeddings":
             with self._lock:
-                self._send_json(200, _embeddings(self._model, body))
+                self._send_json(200, embeddings_reply(self._model, body))
         elif self.path in ("/v1/chat/completions", "/v1/completions"):
             with self._lock:
                 self._stream_completion(body, is_chat=self.path == "/v1/chat/completions")
@@ -191,23 +155,13 @@ class Handler(BaseHTTPRequestHandler):
     def _chunk(self, index: int, output: Body, finish_reason: str | None = None) -> Body:
         return {**self._chunk_fields, "choices": [{"index": index, **output, "finish_reason": finish_reason}]}
 
-    def _has_hung_up(self) -> bool:
-        """Whether Hostler has closed the connection. It doesn't wait."""
-        try:
-            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)  # b"" is the end of the stream
-        except BlockingIOError:
-            return False  # the connection is open, with nothing to read
-        except OSError:
-            return True
-
     def _send_error(self, error: RequestError) -> None:
         """Sends an error as the response, or as the last event of a stream that has begun."""
-        details = {"message": str(error), "type": error.code, "code": error.code}
         if self._streaming:
             # It is too late for an HTTP status, so the status goes in `code`, where llama-server puts it.
-            self._send_events({"error": {**details, "code": error.status}})
+            self._send_events({"error": {"message": str(error), "type": error.code, "code": error.status}})
         else:
-            self._send_json(error.status, {"error": details})
+            super()._send_error(error)
 
     def _send_events(self, *events: Body | str) -> None:
         """Sends server-sent events, all in one write."""
@@ -216,21 +170,6 @@ class Handler(BaseHTTPRequestHandler):
             data = event if isinstance(event, str) else json.dumps(event)
             text += f"data: {data}\n\n"
         self.wfile.write(text.encode())
-
-    def _send_json(self, status: int, value: object) -> None:
-        body = json.dumps(value).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-
-def _is_failure_of_engine(error: Exception) -> bool:
-    """Whether an error before the stream is the worker's own. Templates and schemas raise those of every other kind."""
-    # MLX and llama.cpp raise RuntimeError when they can't allocate or compute.
-    is_of_request = isinstance(error, RecursionError | NotImplementedError)
-    return isinstance(error, MemoryError | OSError | RuntimeError) and not is_of_request
 
 
 def _choice_bodies(body: Body) -> Iterator[Body]:
@@ -246,43 +185,3 @@ def _choice_bodies(body: Body) -> Iterator[Body]:
             if "seed" in body:
                 choice_body["seed"] = body["seed"] + number  # with one seed, all the choices would be the same
             yield choice_body
-
-
-def _tokens(model: LoadedModel, body: Body) -> list[Any]:
-    """The tokens for a request to /tokenize."""
-    if body.get("parse_special") is False:
-        raise unsupported("This engine always reads special tokens as such. Leave `parse_special` out.")
-    tokens = model.tokenize(body["content"], body.get("add_special", False))
-    if not body.get("with_pieces"):
-        return tokens
-    return [{"id": token, "piece": _piece(model.detokenize([token]))} for token in tokens]
-
-
-def _piece(data: bytes) -> str | list[int]:
-    """A token's text, or its bytes if they are only part of a character."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return list(data)
-
-
-def _embeddings(model: LoadedModel, body: Body) -> Body:
-    """The response to a request for embeddings."""
-    texts = body["input"] if isinstance(body["input"], list) else [body["input"]]
-    vectors, tokens = model.embeddings(texts)
-    wants_base64 = body.get("encoding_format") == "base64"
-    data = []
-    for index, vector in enumerate(vectors):
-        embedding = _as_base64(vector) if wants_base64 else list(vector)
-        data.append({"object": "embedding", "index": index, "embedding": embedding})
-    return {
-        "object": "list",
-        "model": body["model"],
-        "data": data,
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }
-
-
-def _as_base64(vector: list[float]) -> str:
-    """A vector as OpenAI encodes it: little-endian 32-bit floats, in base64."""
-    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

@@ -1,7 +1,7 @@
 """The `hostler` command.
 
-Each subcommand is a module or a package of the same name, with a `run(arguments)` that may return the exit status. It is
-imported only when its subcommand runs, so `serve` does not keep the other subcommands' libraries in memory.
+Each subcommand is a module or a package of the same name, with a `run(arguments)` that may return the exit status.
+It is imported only when its subcommand runs, so `serve` does not keep the other subcommands' libraries in memory.
 """
 
 import io

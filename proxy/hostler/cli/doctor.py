@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hostler_backends.engines import ENGINES
+from hostler_backends.engines.mlx_vlm import MlxVlm
 
 from ..budget import Budget
 from ..catalog import Catalog
@@ -86,6 +87,10 @@ def _check_engines(settings: Settings, budget: Budget) -> Iterator[Finding]:
                 yield Finding(WARN, engine.name, f"{description}. {advice}")
             else:
                 yield Finding(OK, engine.name, description)
+        elif engine is MlxVlm:
+            purpose = "For images, embeddings, rerank and transcription on MLX"
+            fix = engine.why_not_installable() or f"{purpose}, run: {engine.install_line()}"
+            yield Finding(OK, engine.name, f"not installed. {fix}")
         elif any(other.format is engine.format for other in installed):
             yield Finding(OK, engine.name, "not installed, and not needed")
         else:

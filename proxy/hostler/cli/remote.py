@@ -34,6 +34,7 @@ class Remote:
         if "://" not in url:
             url = f"http://{url}"
         self.url = url.rstrip("/").removesuffix("/v1")
+        self.key = key
         self._headers = {b"authorization": f"Bearer {key}".encode()} if key else {}
 
     def client(self, timeout: float | None) -> httpx.Client:

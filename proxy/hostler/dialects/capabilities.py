@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 
 from hostler_backends.engines.peer import PeerEngine
+from hostler_backends.models.info import Task
 from hostler_backends.protocol.abilities import Ability
 
 from ..variants import AnyVariant, Variant, as_planned
 
-# These are Ollama's words, which apps already know, and one for the task that Ollama lacks.
+# These are Ollama's words, which apps already know, and three for the tasks that Ollama lacks.
 _WORDS = {
     Ability.GENERATE: "completion",
     Ability.TOOLS: "tools",
     Ability.IMAGES: "vision",
     Ability.EMBED: "embedding",
     Ability.RERANK: "rerank",
+    Ability.TRANSCRIBE: "transcription",
+    Ability.SPEAK: "speech",
 }
 # Nothing says what a command or a server runs, and a client that saw "embedding" might not offer it for chat.
 _ASSUMED_ABILITIES = frozenset({Ability.GENERATE, Ability.TOOLS})
@@ -33,8 +36,13 @@ def context_of(variants: Sequence[Variant]) -> int | None:
     return max((variant.context for variant in variants if variant.context), default=None)
 
 
+def _has_own_task(variant: Variant) -> bool:
+    """Says whether the config has given a command a `task` other than chatting."""
+    return variant.managed and variant.settings.task not in (None, Task.CHAT)
+
+
 def _known_abilities(variant: AnyVariant) -> frozenset[Ability]:
     planned = as_planned(variant)
-    if planned and (planned.info or isinstance(planned.adapter, PeerEngine)):
+    if planned and (planned.info or isinstance(planned.adapter, PeerEngine) or _has_own_task(planned)):
         return planned.adapter.abilities
     return _ASSUMED_ABILITIES

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from hostler_backends.discovery import Skipped, discover
 from hostler_backends.engines import able_engines
@@ -19,6 +19,7 @@ from ..variants import AnyVariant, Unservable, Variant, engine_for, environment,
 from .attached import listed_variants, on_server
 from .presets import with_bases
 from .speculation import SpeculationChooser
+from .vision import with_companion
 
 DEFAULT_ORDER = ["mlx", "gguf"] if APPLE_SILICON else ["gguf", "mlx"]
 
@@ -90,7 +91,7 @@ class Assembly:
     def _configured_variants(self, name: str, settings: VariantSettings) -> list[AnyVariant]:
         if settings.server:
             return on_server(name, settings, settings.server, self.settings, self.listings)
-        return [self._configured_variant(name, settings)]
+        return with_companion(self._configured_variant(name, settings), partial(self._configured_variant, name))
 
     def _configured_variant(self, name: str, settings: VariantSettings) -> AnyVariant:
         variant = self._speculation.apply(self._read_variant(name, settings))
@@ -132,16 +133,20 @@ class Assembly:
                 if name in taken:
                     skipped.append(Skipped(info.path, f"would be {name}, and the configured model of that name wins."))
                 elif not able_engines(info.format, info.task):
-                    skipped.append(Skipped(info.path, f"can only {info.task}, and that needs a GGUF build.", (name,)))
+                    reason = f"can only {info.task}, and no engine does that with this format."
+                    skipped.append(Skipped(info.path, reason, (name,)))
                 else:
-                    variant = from_file(name, inherit(defaults, source=info.path), info, self.budget.machine.gpu)
-                    variants.append(self._speculation.apply(variant))
+                    variant_for = partial(self._found_variant, name, info)
+                    variants += with_companion(variant_for(inherit(defaults, source=info.path)), variant_for)
             # A file's name must not become a pattern.
             plain_aliases = [alias for alias in group.aliases if "*" not in alias and "?" not in alias]
             aliases = tuple(alias for alias in plain_aliases if alias.casefold() not in taken)
             if variants:
                 models[name] = Model(name, _ranked(variants), aliases, group.qualified_names, group.preset)
         return models, skipped
+
+    def _found_variant(self, name: str, info: ModelInfo, settings: VariantSettings) -> AnyVariant:
+        return self._speculation.apply(from_file(name, settings, info, self.budget.machine.gpu))
 
     def _refusal_of(self, info: ModelInfo) -> str | None:
         """Returns the reason that a found model's engine has given for not loading it, if it has given one."""

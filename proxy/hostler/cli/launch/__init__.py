@@ -33,14 +33,7 @@ def run(arguments: Namespace) -> int:
         if is_started_here:
             _say(f"Started Hostler at {remote.url}. It stops when the last launched agent has ended.")
         load_model(remote, name)
-        return run_agent(setup, arguments.shell_environment, remote.url, _key_of(remote))
-
-
-def _key_of(remote: Remote) -> str:
-    """Returns the key that this command itself sends, which is the one that the agent needs."""
-    with remote.client(timeout=None) as client:
-        header: str = client.headers.get("authorization", "")
-    return header.removeprefix("Bearer ")
+        return run_agent(setup, arguments.shell_environment, remote.url, remote.key)
 
 
 def _say(sentence: str) -> None:

@@ -1,6 +1,7 @@
-"""What each coding agent must be told to use a model of Hostler's. tests/agents runs the real ones on these set-ups.
+"""What each coding agent must be told to use a model of Hostler's.
 
 Everything is given as a flag or a variable that wins over the user's own settings, which otherwise still apply.
+tests/coding_agents runs the real agents on these set-ups.
 """
 
 import json

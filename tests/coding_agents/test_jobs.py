@@ -120,7 +120,6 @@ def test_a_long_job_is_compacted_in_time_at_the_least_context_that_gets_no_warni
 
     assert "All done." in desk.ask(agent.name, "[job 0]")
     assert (desk.project / "log").read_text().split() == [str(number) for number in range(14)]
-    print([(each["tokens"], each["reply"][:9]) for each in coder.seen("request")])
     assert [summary for summary in coder.summaries() if "[job 0]" not in summary]
     assert coder.seen("overflow") == []
     assert desk.outcomes() == {"ok"}
@@ -134,10 +133,7 @@ def test_a_job_outlasts_results_that_are_longer_than_the_context(desk, agent):
     steps = [agent.read(chapter), agent.run("cat book.txt"), agent.read(book), agent.run("head -n 350 book.txt")]
     coder = desk.serve({"job": [*steps, DONE]})
 
-    try:
-        assert "All done." in desk.ask(agent.name, "[job 0]")
-    finally:
-        print([(each["tokens"], each["reply"][:9]) for each in coder.seen("request")], coder.seen("overflow"))
+    assert "All done." in desk.ask(agent.name, "[job 0]")
     assert coder.seen("overflow") == []
 
 
