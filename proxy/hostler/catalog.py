@@ -17,6 +17,7 @@ from hostler_backends.models.names import QUANTIZATION
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.preset import Preset
 
+from .config import Rights
 from .errors import HostlerError, unavailable
 from .variants import LOCAL, AnyVariant, Unservable, Variant
 
@@ -154,6 +155,12 @@ class Catalog:
             if own:
                 models.append(replace(model, variants=own))
         return Catalog(models, self.skipped)
+
+    def for_key(self, rights: Rights) -> "Catalog":
+        """Returns it with only the models that a key may use."""
+        if rights.models is None:
+            return self
+        return Catalog(model for model in self.models.values() if rights.allows(model.name, *model.aliases))
 
     def select(self, name: str) -> Selection:
         """Returns what a name means, or raises a 404 that says what may have been meant."""

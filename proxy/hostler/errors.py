@@ -37,6 +37,7 @@ class HostlerError(Exception):
     worker_status: int | None = None  # The worker's HTTP status, if it got as far as answering.
     in_doubt: bool = False  # The worker answered 500, which may yet prove to be the request's fault.
     sizes: tuple[int, int] | None = None  # For a prompt that is too long: its tokens, and the context's.
+    quote_start: int | None = None  # Where a worker's own words begin in the message. They may repeat the prompt.
 
     @property
     def text(self) -> str:
@@ -50,6 +51,15 @@ class HostlerError(Exception):
 def bad_request(message: str, param: str | None = None) -> HostlerError:
     """Returns a 400, for a request that the client must change."""
     return HostlerError(400, "invalid_request", message, param=param)
+
+
+def not_allowed(message: str) -> HostlerError:
+    """Returns a 403, for a key that lacks the right."""
+    return HostlerError(403, "not_allowed", message)
+
+
+def not_an_admin(key_name: str) -> HostlerError:
+    return not_allowed(f"The key {key_name} may not administer. Use another, or give it `admin: true` in `api_keys`.")
 
 
 def unavailable(code: str, message: str, retry_after: int = 1) -> HostlerError:

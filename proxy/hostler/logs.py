@@ -6,12 +6,14 @@ Control characters are escaped, so that a name or a worker's output can't steer 
 import logging
 import time
 from collections import deque
+from itertools import chain
 from typing import NamedTuple
 
 from .output import STDERR, output
 
 _MAX_OWN_LINES = 500
-_MAX_WORKER_LINES = 1000
+_MAX_LINES_OF_WORKER = 300
+_MAX_WORKERS = 32
 
 
 def printable(text: str) -> str:
@@ -44,21 +46,27 @@ class Journal:
     def __init__(self) -> None:
         # The number of the latest line. It starts at the time in microseconds, so that it still rises after a restart.
         self.last = time.time_ns() // 1000
-        # The two kinds are kept apart, so that a flood of requests doesn't push out why a worker crashed.
+        # Each worker's lines are kept apart, so that neither requests nor another worker push out why it crashed.
         self._own_lines: deque[_StoredLine] = deque(maxlen=_MAX_OWN_LINES)
-        self._worker_lines: deque[_StoredLine] = deque(maxlen=_MAX_WORKER_LINES)
+        self._worker_lines: dict[str, deque[_StoredLine]] = {}  # The worker that has written last is the last.
 
     def add(self, model: str, source: str, text: str, from_worker: bool = False) -> None:
         self.last += 1
-        lines = self._worker_lines if from_worker else self._own_lines
+        lines = self._lines_of(source) if from_worker else self._own_lines
         lines.append((self.last, time.time(), model, source, text))
+
+    def _lines_of(self, worker_id: str) -> deque[_StoredLine]:
+        lines = self._worker_lines.pop(worker_id, None) or deque(maxlen=_MAX_LINES_OF_WORKER)
+        self._worker_lines[worker_id] = lines
+        if len(self._worker_lines) > _MAX_WORKERS:
+            del self._worker_lines[next(iter(self._worker_lines))]
+        return lines
 
     def since(self, number: int, model: str) -> list[Line]:
         """Returns the lines after this number, oldest first. If a model is named, only its lines are returned."""
-        lines = [Line(*fields) for fields in sorted((*self._own_lines, *self._worker_lines))]
-        if model:
-            lines = [line for line in lines if line.model == model]
-        return [line for line in lines if line.number > number]
+        stored = chain(self._own_lines, *self._worker_lines.values())
+        lines = [Line(*fields) for fields in sorted(fields for fields in stored if fields[0] > number)]
+        return [line for line in lines if line.model == model] if model else lines
 
 
 journal = Journal()

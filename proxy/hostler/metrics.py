@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label's value comes from the catalog or the fleet, and never from a client."""
+"""Prometheus metrics. Every label's value comes from the config or the fleet, and never from a client."""
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from .caches import Miss
 from .fleet import FAILURES, End, Fleet, State, Worker
 from .output import output
-from .records import RequestRecord
+from .records import PAUSED, RequestRecord
 from .variants import Machine
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -43,11 +43,9 @@ class _RequestMetrics:
     tokens_per_second: Histogram
     duration: Histogram
     queue: Histogram
-    prompt_tokens: Counter
-    cached_tokens: Counter
-    generation_tokens: Counter
     retries: Counter
     resumes: Counter
+    pauses: Counter
 
     def labelled(self, model: str, kind: str) -> "_RequestMetrics":
         return _RequestMetrics(**{name: family.labels(model, kind) for name, family in vars(self).items()})
@@ -65,18 +63,24 @@ class Metrics:
             tokens_per_second=self._histogram("output_tokens_per_second", "Decoding speed", _TOKENS_PER_SECOND),
             duration=self._histogram("request_duration_seconds", "From arrival to the end of the reply"),
             queue=self._histogram("queue_seconds", "Waiting for a worker, its load included"),
-            prompt_tokens=self._counter("prompt_tokens", "Prompt tokens, cached ones included"),
-            cached_tokens=self._counter("cached_prompt_tokens", "Prompt tokens that came from a cache"),
-            generation_tokens=self._counter("generation_tokens", "Tokens generated"),
             retries=self._counter("retries", "Tries that failed here and were made again"),
             resumes=self._counter("resumes", "Streams that broke here and were continued"),
+            pauses=self._counter("pauses", "Background requests that made way here"),
         )
+        by_key = (*_VARIANT_LABELS, "key")
+        tokens = (
+            self._counter("prompt_tokens", "Prompt tokens, cached ones included", by_key),
+            self._counter("cached_prompt_tokens", "Prompt tokens that came from a cache", by_key),
+            self._counter("generation_tokens", "Tokens generated", by_key),
+        )
+        self._refusals = self._counter("refusals", "Requests refused for who has sent them", ("reason", "key"))
         self._requests = self._counter("requests", "Finished requests", (*_VARIANT_LABELS, "api", "outcome"))
         self._reread = self._counter(
             "reread_prompt_tokens", "Prompt tokens that an earlier turn had read", (*_VARIANT_LABELS, "reason")
         )
         # Looking a series up by its labels costs more than counting does.
         self._series = cache(families.labelled)
+        self._token_series = cache(lambda *labels: [family.labels(*labels) for family in tokens])
         self._on_machine = cache(self._counter("machine_requests", "Requests by where they ended", ("machine",)).labels)
         self._starts = self._counter("worker_starts", "Worker processes started")
         self._failures = self._counter("worker_failures", "Workers that crashed, hung or could not start")
@@ -84,8 +88,8 @@ class Metrics:
         self._evictions = self._counter("evictions", "Workers that had to make room for another model")
         self._load = self._histogram("worker_load_seconds", "From a worker's spawn to its first token")
 
-    def watch(self, fleet: Fleet, machines: Callable[[], list[Machine]]) -> None:
-        self._registry.register(_FleetGauges(fleet, machines, self._lost_workers))
+    def watch(self, fleet: Fleet, machines: Callable[[], list[Machine]], dropped_records: Callable[[], int]) -> None:
+        self._registry.register(_FleetGauges(fleet, machines, self._lost_workers, dropped_records))
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -99,20 +103,24 @@ class Metrics:
         for failed, following in pairwise(record.tries):
             series = self._series(record.model, failed.format)
             counter = series.resumes if following.resumes else series.retries
-            counter.inc()
+            (series.pauses if failed.outcome == PAUSED else counter).inc()
         series = self._series(record.model, last_try.format)
         series.duration.observe(record.duration)
-        series.queue.observe(record.waiting)
+        series.queue.observe(record.seconds.queue + record.seconds.load)
+        prompt_tokens, cached_tokens, output_tokens = self._token_series(record.model, last_try.format, record.key)
         if record.tokens:
-            series.prompt_tokens.inc(record.tokens.prompt)
-            series.cached_tokens.inc(record.tokens.cached)
-            series.generation_tokens.inc(record.tokens.output)
+            prompt_tokens.inc(record.tokens.prompt)
+            cached_tokens.inc(record.tokens.cached)
+            output_tokens.inc(record.tokens.output)
         if record.cache and record.cache.reread_tokens:
             self._reread.labels(record.model, last_try.format, record.cache.miss).inc(record.cache.reread_tokens)
         if record.time_to_first_token is not None:
             series.time_to_first_token.observe(record.time_to_first_token)
         if record.tokens_per_second:
             series.tokens_per_second.observe(record.tokens_per_second)
+
+    def request_refused(self, reason: str, key_name: str) -> None:
+        self._refusals.labels(reason, key_name).inc()
 
     def worker_started(self, worker: Worker) -> None:
         labels = _variant_labels(worker)
@@ -148,7 +156,14 @@ class Metrics:
 class _FleetGauges(Collector):
     """The gauges. They are read from the fleet at each scrape, so that they can't drift from it."""
 
-    def __init__(self, fleet: Fleet, machines: Callable[[], list[Machine]], lost_workers: set[_Labels]) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        machines: Callable[[], list[Machine]],
+        lost_workers: set[_Labels],
+        dropped_records: Callable[[], int],
+    ) -> None:
+        self._dropped_records = dropped_records
         self._machines = machines
         self._fleet = fleet
         self._lost_workers = lost_workers
@@ -171,6 +186,8 @@ class _FleetGauges(Collector):
         written = fleet.saved_caches.written_bytes
         yield CounterMetricFamily("hostler_cache_written_bytes", "Bytes of conversations saved to the disk", written)
         yield CounterMetricFamily("hostler_log_lines_dropped", "Lines that could not be logged", output.dropped_lines)
+        dropped = self._dropped_records()
+        yield CounterMetricFamily("hostler_history_rows_dropped", "Requests that the history could not take", dropped)
 
     def _up(self) -> dict[_Labels, int]:
         """A worker that was lost stays at 0, for an alert to see, until it is replaced or its model is unloaded."""

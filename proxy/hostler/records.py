@@ -1,7 +1,7 @@
-"""The record of one finished request. The metrics, the log and the list of recent requests all listen for these."""
+"""The record of one finished request. The metrics, the log and the history all listen for these."""
 
-from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
@@ -11,18 +11,29 @@ from .caches import CacheReport
 from .fleet import Estimate
 from .logs import write_line
 
-_RECENT = 200
+PAUSED = "paused"
+
+
+class Phases(Struct, frozen=True, gc=False):
+    """Where some time went, in seconds."""
+
+    queue: float = 0
+    load: float = 0
+    prefill: float = 0
+    decode: float = 0
 
 
 class Try(Struct, frozen=True):
-    """One of a request's turns on a worker."""
+    """One of a request's turns on a worker, with the wait before it."""
 
     worker: str
     machine: str
     format: str
     reason: str  # Why the scheduler chose this worker.
-    resumes: bool  # It went on from a reply that broke, where any other try starts from the beginning.
+    resumes: bool  # It went on from a reply that broke or was paused, where any other try starts from the beginning.
     estimate: Estimate  # What the scheduler expected of it.
+    seconds: Phases
+    outcome: str  # It is `ok`, `paused`, `cancelled`, or an error's code.
 
 
 class Tokens(Struct, frozen=True):
@@ -36,16 +47,20 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
 
     id: str
     api: str
+    key: str  # The name of its API key. It is empty for a plain key, and for none.
+    client: str
+    is_background: bool
+    asked_name: str  # The model's name as the client wrote it.
     model: str  # The name in the catalog. It is empty if the request got no further than being read.
-    is_listed: bool  # Whether it belongs among the recent requests.
+    is_listed: bool  # Whether it belongs in the history.
     tries: tuple[Try, ...]
     outcome: str  # It is `ok`, `cancelled`, or who was at fault.
     status: int | None  # Of the error, if there was one.
-    error: str | None  # The error's code. Its message is left out, because that may quote the prompt.
+    error: str | None  # The error's code.
+    error_message: str | None  # What the client was told, up to where that may quote the prompt.
     ended_at: float  # As Unix time.
     duration: float
-    waiting: float  # The time without a worker, which includes `loading`.
-    loading: float
+    seconds: Phases  # Those of all its tries, and of a last wait that led to no try. They add up to `duration`.
     time_to_first_token: float | None
     tokens_per_second: float | None
     tokens: Tokens | None  # It is None if the worker reported no usage.
@@ -59,30 +74,23 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
 
 Listener = Callable[[RequestRecord], None]
 
-
-class RecentRequests:
-    """The latest records, for /hostler/requests."""
-
-    def __init__(self) -> None:
-        self._records: deque[RequestRecord] = deque(maxlen=_RECENT)
-
-    def add(self, record: RequestRecord) -> None:
-        if record.is_listed:
-            self._records.append(record)
-
-    def as_json(self) -> list[dict[str, Any]]:
-        return [_as_json(record) for record in self._records]
+_NO_TOKENS = Tokens(0, 0, 0)
+_NO_CACHE = CacheReport(source=None)
 
 
-def _as_json(record: RequestRecord) -> dict[str, Any]:
+def as_json(record: RequestRecord) -> dict[str, Any]:
+    """Returns a record as /hostler/requests and the history have it."""
     last_try = record.last_try
-    tokens = record.tokens or Tokens(0, 0, 0)
-    cache = record.cache or CacheReport(source=None)
-    decode = 0.0 if record.time_to_first_token is None else record.duration - record.time_to_first_token
+    tokens = record.tokens or _NO_TOKENS
+    cache = record.cache or _NO_CACHE
     return {
         "id": record.id,
         "time": round(record.ended_at, 1),
         "api": record.api,
+        "key": record.key,
+        "client": record.client,
+        "priority": "background" if record.is_background else "interactive",
+        "asked_name": record.asked_name,
         "model": record.model,
         "format": last_try.format if last_try else None,
         "worker": last_try.worker if last_try else None,
@@ -90,14 +98,12 @@ def _as_json(record: RequestRecord) -> dict[str, Any]:
         "machine": last_try.machine if last_try else None,
         "reason": last_try.reason if last_try else "",
         "outcome": record.outcome,
+        "status": record.status,
         "error": record.error,
-        "seconds": {
-            "queue": record.waiting - record.loading,
-            "load": record.loading,
-            "prefill": max(record.duration - record.waiting - decode, 0),
-            "decode": decode,
-        },
+        "error_message": record.error_message,
+        "seconds": asdict(record.seconds),
         "predicted_seconds": asdict(last_try.estimate) if last_try else None,
+        "attempts": [_try_as_json(each) for each in record.tries],
         "ttft_seconds": record.time_to_first_token,
         "tokens_per_second": record.tokens_per_second,
         "prompt_tokens": tokens.prompt,
@@ -110,8 +116,21 @@ def _as_json(record: RequestRecord) -> dict[str, Any]:
     }
 
 
+def _try_as_json(each: Try) -> dict[str, Any]:
+    return {
+        "worker": each.worker,
+        "machine": each.machine,
+        "reason": each.reason,
+        "resumes": each.resumes,
+        "outcome": each.outcome,
+        "seconds": asdict(each.seconds),
+    }
+
+
 def log_request(record: RequestRecord) -> None:
     """Writes a request's one line in the log."""
+    if record.status == 403:
+        return  # A refusal is logged by web/refusals.py, at a limited rate.
     line = f"request id={record.id} model={_quoted(record.model)}"
     if record.tries:
         line += f" worker={_quoted(record.tries[-1].worker)}"
@@ -124,13 +143,20 @@ def log_request(record: RequestRecord) -> None:
         line += f" ttft={record.time_to_first_token:.3f}s"
     if record.tokens_per_second:
         line += f" tokens/s={record.tokens_per_second:.1f}"
-    resumes = sum(1 for each in record.tries if each.resumes)
-    if resumes:
-        line += f" resumes={resumes}"
+    if len(record.tries) > 1:
+        line += _resumes_and_pauses(record.tries)
     line += f" time={record.duration:.3f}s outcome={record.outcome}"
     if record.status:
         line += f" status={record.status} error={_quoted(record.error or '')}"
+    if record.key:
+        line += f" key={_quoted(record.key)}"
     write_line("INFO", line, record.model)
+
+
+def _resumes_and_pauses(tries: tuple[Try, ...]) -> str:
+    pauses = sum(1 for each in tries if each.outcome == PAUSED)
+    resumes = sum(1 for before, after in pairwise(tries) if after.resumes and before.outcome != PAUSED)
+    return "".join(f" {name}={count}" for name, count in (("resumes", resumes), ("pauses", pauses)) if count)
 
 
 def _quoted(text: str) -> str:

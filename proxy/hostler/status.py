@@ -8,12 +8,19 @@ from .fleet import Fleet, Worker
 from .variants import LOCAL, AnyVariant, Machine, Unservable, as_planned, speculation_of
 
 
-def model_status(model: Model) -> dict[str, Any]:
+def model_status(model: Model, fleet: Fleet | None = None) -> dict[str, Any]:
     return {
         "name": model.name,
         "aliases": model.aliases,
-        "variants": [_variant_status(variant, model) for variant in model.variants],
+        "variants": [_variant_status(variant, model) | _workers_of(variant, fleet) for variant in model.variants],
+        "base": model.base,
     }
+
+
+def _workers_of(variant: AnyVariant, fleet: Fleet | None) -> dict[str, list[str]]:
+    if fleet is None:
+        return {}
+    return {"workers": [worker.id for group in fleet.groups_of([variant]) for worker in group.workers]}
 
 
 def _variant_status(variant: AnyVariant, model: Model) -> dict[str, Any]:

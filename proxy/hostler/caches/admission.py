@@ -3,17 +3,23 @@
 Most requests can be resumed or begun again after that, so they need room only for their prompts and the start of their
 replies. A *fragile* one can't. Beside one, every request needs room for the longest reply that it may have. A request
 always fits in an empty pool. Later requests that fit may pass one that waits, but only for a while.
+
+A background request waits behind the interactive ones, and is paused if one of them needs its room.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from hostler_backends.protocol.request import Request
 
+from ..background import Background
+
 _USUAL_REPLY_TOKENS = 256
 _PASSING_SECONDS = 10
+_LOOK_AGAIN_SECONDS = 0.25
 _DRAFT_TOKENS = 64  # A draft takes room before it is accepted.
 _TEMPLATE_TOKENS = 512  # What a template may add to a prompt, beyond one token for each of its bytes.
 
@@ -28,6 +34,7 @@ class Claim:
     is_fragile: bool
     prompt_bytes: int
     estimated_tokens: int  # Of its prompt.
+    background: Background | None = None
     counted_tokens: int | None = None
     was_counted: bool = False  # The engine has been asked, though it may not have known.
 
@@ -59,7 +66,7 @@ class Admission:
                     uncounted.counted_tokens = await self._count_tokens(uncounted.request)
                     uncounted.was_counted = True
                 else:
-                    await self._has_changed.wait()
+                    await self._wait_for_change(claim)
         finally:
             del self._waiting[claim]
             self._wake_waiting()
@@ -75,9 +82,29 @@ class Admission:
         self._has_changed.set()
         self._has_changed.clear()
 
+    async def _wait_for_change(self, claim: Claim) -> None:
+        now = time.monotonic()
+        if claim.background and now >= self._waiting[claim] + claim.background.patience:
+            claim.background.begin_turn()
+        in_background = [each.background for each in self._admitted if each.background]
+        if claim.background or not in_background:
+            await self._has_changed.wait()
+            return
+        # One is paused at a time, the newest first. No event says when one can be, so this looks again soon.
+        pausable = [each for each in in_background if each.may_be_paused(now)]
+        if pausable and not any(each.is_asked for each in pausable):
+            pausable[-1].ask_to_pause()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_AGAIN_SECONDS):
+                await self._has_changed.wait()
+
     def _may_go_next(self, claim: Claim) -> bool:
-        first, came_at = next(iter(self._waiting.items()))
-        return first is claim or time.monotonic() < came_at + _PASSING_SECONDS
+        now = time.monotonic()
+        urgent = [each for each in self._waiting if not each.background or now < each.background.turn_ends_at]
+        if urgent and claim not in urgent:
+            return False
+        first = next(iter(urgent or self._waiting))
+        return first is claim or now < self._waiting[first] + _PASSING_SECONDS
 
     def _is_too_long(self, claim: Claim) -> bool:
         """The engine refuses such a prompt at once, and takes no room for it."""

@@ -15,6 +15,7 @@ from hostler_backends.engines.cache_layout import CacheLayout
 from hostler_backends.protocol.request import Json, Request
 from hostler_backends.protocol.usage import cached_tokens, token_count
 
+from ..background import Background
 from ..errors import HostlerError
 from .admission import Admission, Claim
 from .estimator import TokenEstimator
@@ -43,6 +44,8 @@ class SlotUse:
     # The request sets the rest.
     answered: bool = False  # The worker has begun to reply, so it has read the prompt.
     usage: Json | None = None  # That of the whole reply, at its end.
+    leaves: PromptFingerprint | None = None  # What the slot is to be known by afterwards, if not by the prompt.
+    is_paused: bool = False  # It will be back for the slot's contents.
 
 
 class PromptCache:
@@ -95,12 +98,14 @@ class PromptCache:
         """Returns the longest prefix of the prompt that any slot holds, from whichever conversation."""
         return max((prompt.shared_bytes(slot.fingerprint) for slot in self._slots.related(prompt)), default=0)
 
-    async def admit(self, prompt: PromptFingerprint | None, request: Request, is_fragile: bool) -> Claim | None:
+    async def admit(
+        self, prompt: PromptFingerprint | None, request: Request, is_fragile: bool, background: Background | None = None
+    ) -> Claim | None:
         """Waits until the KV pool has room for a request beside those that run. Give the claim to `release` after."""
         if self._admission is None:
             return None
         size = prompt.size if prompt else request.size
-        claim = Claim(request, is_fragile, size, self._estimator.tokens_in(size))
+        claim = Claim(request, is_fragile, size, self._estimator.tokens_in(size), background)
         await self._admission.enter(claim)
         return claim
 
@@ -143,7 +148,7 @@ class PromptCache:
                     self._slots.set_tokens(slot, tokens_before)
                 else:
                     # This holds even if the client left, because the worker may have read some or all of the prompt.
-                    self._record(slot, prompt, use, may_save)
+                    self._record(slot, use.leaves or prompt, use, may_save)
         finally:
             self._requests -= 1
             self._idle_since = time.monotonic()
@@ -210,7 +215,7 @@ class PromptCache:
         elif not is_extended:
             # Without an answer, the worker may still hold what it had before, which may have asked not to be saved.
             slot.keep_off_disk()
-        slot.has_returned = continues and prompt.has_reply
+        slot.has_returned = use.is_paused or (continues and prompt.has_reply)
         self._slots.set_prompt(slot, prompt, prompt_tokens or tokens)
         self._slots.set_tokens(slot, tokens)
         self._slots.touch(slot)

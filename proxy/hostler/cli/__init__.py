@@ -18,13 +18,17 @@ from ..config.variables import read_variables, variables_file
 from ..pairing.store import PairingError
 from .arguments import parse_arguments, parser
 
-__all__ = ["CommandError", "Unreachable", "main", "parser"]
+__all__ = ["CommandError", "NotAllowed", "Unreachable", "main", "parser"]
 
 _INTERRUPTED = 130  # the exit status that shells use for Ctrl-C
 
 
 class CommandError(Exception):
     """An error that ends a command, with a message that names the cause and the fix."""
+
+
+class NotAllowed(CommandError):
+    """The key that a command has sent lacks the right."""
 
 
 class Unreachable(CommandError):

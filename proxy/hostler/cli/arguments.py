@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ..config import Address
+from ..durations import parse_duration
 
 _Commands: TypeAlias = "argparse._SubParsersAction[ArgumentParser]"
 
@@ -37,6 +38,7 @@ def parser() -> ArgumentParser:
     _add_bench(commands)
     _add_status(commands)
     _add_logs(commands)
+    _add_history(commands)
     _add_service(commands)
     _add_command(commands, "doctor", "check the engines, the config, the port, the models and the service")
     _add_completion(commands)
@@ -169,6 +171,14 @@ def _add_logs(commands: _Commands) -> None:
     logs.add_argument("-f", "--follow", action="store_true", help="go on showing new ones")
 
 
+def _add_history(commands: _Commands) -> None:
+    history = _add_command(
+        commands, "history", "show who used what, what was slow, and what the caches saved", json=True
+    )
+    history.add_argument("--since", type=_duration, default="7d", metavar="DURATION", help="default: 7d")
+    history.add_argument("--by", choices=("model", "key", "machine"), default="model", help="default: model")
+
+
 def _add_service(commands: _Commands) -> None:
     service = _add_command(commands, "service", "run Hostler under launchd or systemd")
     service.add_argument("action", choices=("install", "uninstall", "restart", "status"))
@@ -187,6 +197,13 @@ def _address(text: str) -> Address:
         return Address.parse(text)
     except ValueError as error:
         raise ArgumentTypeError(str(error)) from None
+
+
+def _duration(text: str) -> float:
+    seconds = parse_duration(text.strip())
+    if seconds is None or text.strip().isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a duration. Write it like 90m, 12h, 7d or forever.")
+    return seconds
 
 
 def _number(text: str) -> int:

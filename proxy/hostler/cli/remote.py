@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from ..config import ConfigError, Settings, load_settings
-from . import CommandError, Unreachable
+from . import CommandError, NotAllowed, Unreachable
 
 _NOTICE_SECONDS = 8
 
@@ -20,7 +20,7 @@ class Remote:
     """A running Hostler.
 
     Its address is `--url`, or else the config's `listen`. Its key is $HOSTLER_API_KEY, or else the config's first
-    key. With `--url` the config is not read, so its keys are never sent to another address.
+    that may administer. With `--url` the config is not read, so its keys are never sent to another address.
     """
 
     def __init__(self, arguments: Namespace) -> None:
@@ -30,7 +30,7 @@ class Remote:
             settings = _connection_settings(arguments.config, with_keys=not key)
             url = str(settings.listen.for_clients)
             if not key and settings.api_keys:
-                key = settings.api_keys[0]
+                key = max(settings.api_keys, key=lambda each: settings.rights[each].is_admin)
         if "://" not in url:
             url = f"http://{url}"
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -55,7 +55,9 @@ class Remote:
                 return answer
             if reply.status_code == 401:
                 raise CommandError("It needs a key: set HOSTLER_API_KEY.")
-            raise CommandError(answer["error"]["message"])
+            error = answer["error"]
+            message = error if path.startswith("/api/") else error["message"]
+            raise NotAllowed(message) if reply.status_code == 403 else CommandError(message)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise Unreachable(f"No Hostler answers at {self.url} ({error}). Start one, or give --url.") from None
         except (ValueError, KeyError, TypeError):

@@ -52,7 +52,7 @@ def run(arguments: Namespace) -> int:
         raise CommandError(f"{error.filename}: {error.strerror}.") from None
 
     if arguments.action == "restart":
-        manager.start()
+        manager.restart()
     running, description = manager.state()
     print(f"{manager.file}: {description}")
     if arguments.action == "status" and not running:

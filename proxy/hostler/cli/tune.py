@@ -164,7 +164,13 @@ def _serving(variant: Variant, kind: Drafter | Source, budget: Budget) -> Iterat
         "args": own.args,
         "env": dict(own.env),
     }
-    config = {"discover": False, "saved_caches": 0, "memory": f"{budget.bytes}B", "models": {"tuned": model}}
+    config = {
+        "discover": False,
+        "saved_caches": 0,
+        "history": 0,
+        "memory": f"{budget.bytes}B",
+        "models": {"tuned": model},
+    }
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "config.yaml")
         # The values have been read once, so what looks like a variable in them is text.

@@ -6,15 +6,18 @@ that its field in `settings` names. Those readers are in `amounts`, `shell` and 
 
 from .amounts import Percent
 from .error import ConfigError
+from .keys import ALL_RIGHTS, Rights
 from .reader import config_file, inherit, load_settings, usual_config, with_sources
 from .settings import ModelSettings, ServerSettings, Settings, VariantSettings
 from .types import Address
 
 __all__ = [
+    "ALL_RIGHTS",
     "Address",
     "ConfigError",
     "ModelSettings",
     "Percent",
+    "Rights",
     "ServerSettings",
     "Settings",
     "VariantSettings",

@@ -61,6 +61,17 @@ def duration(value: Value) -> float:
     return seconds
 
 
+def retention(value: Value) -> float:
+    """Reads how long something is kept, in seconds. `forever` is infinity."""
+    text = _normalized(value)
+    if text in ("0", "off", "false", "no", "none"):
+        return 0
+    # Taken as they are elsewhere, `30` would delete all but half a minute, and `never` would keep everything.
+    if text == "never" or not re.search("[a-z]", text):
+        value.fail(f"{value.text()!r} is unclear here. Write it like 30d, or forever, or 0 to keep nothing.")
+    return duration(value)
+
+
 def timeout(value: Value) -> float:
     """Reads a duration that may not be 0."""
     seconds = duration(value)

@@ -13,6 +13,7 @@ from hostler_backends.models.source import parse_source, source_name
 from . import types
 from .document import Value, suggest
 from .file import read_document
+from .keys import rights_by_key
 from .settings import FORMAT_VERSION, ModelSettings, ServerSettings, Settings, Tuning, VariantSettings
 
 _VARIANT_KINDS = ("source", "command", "server")
@@ -99,6 +100,7 @@ def _settings(file: Path, entries: Mapping[str, Value]) -> Settings:
     model_reader = _ModelReader(sections["models"], servers)
     return Settings(
         **top_level,
+        rights=rights_by_key(entries["api_keys"]) if "api_keys" in entries else {},
         defaults=Tuning(**defaults),
         models={name: model_reader.model(name, value, defaults) for name, value in sections["models"].items()},
         servers=servers,

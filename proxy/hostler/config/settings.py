@@ -15,6 +15,7 @@ from hostler_backends.protocol.request import Json
 from . import amounts, presets, shell, types
 from .amounts import Percent
 from .document import Value
+from .keys import Rights, secrets
 from .redaction import without_keys
 from .types import Address
 
@@ -103,16 +104,19 @@ class Settings:
     memory: Annotated[int | Percent | None, amounts.budget] = None
     swap_after: Annotated[float, amounts.duration] = 10
     discover: Annotated[tuple[Path, ...] | None, types.folders] = ()
-    api_keys: Annotated[tuple[str, ...], types.keys] = field(default=(), repr=False)
+    api_keys: Annotated[tuple[str, ...], secrets] = field(default=(), repr=False)
     open_to_network: Annotated[bool, types.flag] = False
     allowed_hosts: Annotated[tuple[str, ...], types.hosts] = ()
     allowed_origins: Annotated[tuple[str, ...], types.origins] = ()
     saved_caches: Annotated[int, amounts.size] = 10 * 2**30
+    history: Annotated[float, amounts.retention] = 30 * 86400
+    background_wait: Annotated[float, amounts.timeout] = 2 * 60
     max_queue: Annotated[int, amounts.whole(1, 100_000)] = 256
     drain_timeout: Annotated[float, amounts.duration] = 30
     client_timeout: Annotated[float, amounts.timeout] = 30
     heartbeat_after: Annotated[float, amounts.timeout] = 60
 
+    rights: Mapping[str, Rights] = field(default_factory=dict, repr=False)  # By each of `api_keys`.
     defaults: Tuning = field(default_factory=Tuning)
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
     servers: Mapping[str, ServerSettings] = field(default_factory=dict)

@@ -187,16 +187,6 @@ def key(value: Value) -> str:
     return text
 
 
-def keys(value: Value) -> tuple[str, ...]:
-    """Reads one API key, or a list of them."""
-    if value.is_plain:
-        if value.literal().lower() in ("true", "yes", "on", "false", "no", "off", "none"):
-            value.fail("would be the key itself. List a key, or write [] for none.")
-        if "," in value.literal():
-            value.fail("looks like several keys. Put [ ] around them, or quotes around one that has a comma.")
-    return tuple(key(item) for item in value.items())
-
-
 def url_path(value: Value) -> str:
     """Reads the path of a GET, which may have a query."""
     text = value.text()

@@ -13,6 +13,14 @@ class Admit:
 
     waiter: Waiter
     grant: Grant
+    is_turn: bool = False  # It is a background request that has waited for so long that it may not be paused at once.
+
+
+@dataclass(slots=True)
+class Pause:
+    """Ask a background request to leave its worker, and to wait again."""
+
+    grant: Grant
 
 
 @dataclass(slots=True)
@@ -52,6 +60,7 @@ class Drain:
     """Give a worker no more requests, because its memory is needed."""
 
     worker: Worker
+    for_group: WorkerGroup
 
 
 @dataclass(slots=True)
@@ -68,4 +77,4 @@ class Wake:
     at: float
 
 
-Action = Admit | Reject | Predict | Regret | Start | Drain | Stop | Wake
+Action = Admit | Pause | Reject | Predict | Regret | Start | Drain | Stop | Wake

@@ -7,15 +7,26 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 from hostler_backends.models.memory import size_words
 
 from ..errors import HostlerError, unavailable
-from .actions import Action, Admit
+from .actions import Action, Admit, Pause
 from .states import State, Worker, WorkerGroup
 from .tickets import Grant, Waiter
 
 _READY_OR_SOON = (State.READY, State.STARTING, State.CHECKING)
+# No event says when a background request can be paused, so a plan that waits for that is made again after this long.
+_LOOK_AGAIN_SECONDS = 0.25
+
+
+class Priority(IntEnum):
+    """Whom a worker is wanted for. A lower one comes first."""
+
+    STARVED = 0  # A background request that has waited for its `background_wait`.
+    INTERACTIVE = 1
+    BACKGROUND = 2
 
 
 @dataclass(slots=True)
@@ -34,6 +45,7 @@ class StartRequest:
 
     group: WorkerGroup
     waiting_since: float | None  # It is None for a worker that may take only free memory, and evicts nothing.
+    priority: Priority
 
 
 class Draft:
@@ -47,11 +59,39 @@ class Draft:
         self.promised: dict[WorkerGroup, int] = {}  # How many requests wait for workers that will soon be ready.
         self.waiting_for: defaultdict[WorkerGroup, int] = defaultdict(int)  # How many others wait for each group.
         self.full: set[tuple[WorkerGroup, ...]] = set()  # The sets of groups that have had no room for a request.
+        self.starved: Collection[Waiter] = ()
         self._admitted: dict[Worker, int] = {}
+        self._paused: set[Grant] = set()
 
     def admit(self, waiter: Waiter, grant: Grant) -> None:
         self._admitted[grant.worker] = self._admitted.get(grant.worker, 0) + 1
-        self.actions.append(Admit(waiter, grant))
+        self.actions.append(Admit(waiter, grant, is_turn=waiter in self.starved))
+
+    def priority(self, waiter: Waiter) -> Priority:
+        if waiter.ticket.background is None:
+            return Priority.INTERACTIVE
+        return Priority.STARVED if waiter in self.starved else Priority.BACKGROUND
+
+    def pausable(self, worker: Worker) -> list[Grant]:
+        """Returns the requests that could make way, and that this plan has not yet counted on.
+
+        The best to pause is the last: one that has been asked already, or else the newest.
+        """
+        background = [grant for grant in worker.grants if grant.background and grant not in self._paused]
+        if background:
+            self.is_due(self.now + _LOOK_AGAIN_SECONDS)
+        pausable = [grant for grant in background if grant.may_be_paused(self.now)]
+        return sorted(pausable, key=lambda grant: bool(grant.background and grant.background.is_asked))
+
+    def pause(self, grants: Iterable[Grant]) -> None:
+        for grant in grants:
+            self._paused.add(grant)
+            self.actions.append(Pause(grant))
+
+    def has_interactive_waiter(self, group: WorkerGroup) -> bool:
+        """Says whether an interactive request was waiting for a group as this plan began."""
+        waiters = self.snapshot.waiters
+        return any(group in each.groups for each in waiters if self.priority(each) is not Priority.BACKGROUND)
 
     def load(self, worker: Worker) -> int:
         """Returns how many requests a worker will have."""
@@ -94,11 +134,17 @@ class Draft:
             return variant.footprint.each <= self.snapshot.budget - reserved_bytes(self.snapshot.groups)
         return self.pinned_memory_error(group) is None
 
-    def request_start(self, group: WorkerGroup, waiting_since: float | None, not_before: float) -> bool:
+    def request_start(
+        self,
+        group: WorkerGroup,
+        waiting_since: float | None,
+        not_before: float,
+        priority: Priority = Priority.INTERACTIVE,
+    ) -> bool:
         """Asks for one more worker of a group, if it may have one, and says whether it did."""
         if not (self.may_add_worker(group) and self.is_due(not_before)):
             return False
-        self.start_requests.append(StartRequest(group, None if self._has_worker(group) else waiting_since))
+        self.start_requests.append(StartRequest(group, None if self._has_worker(group) else waiting_since, priority))
         return True
 
     def _has_worker(self, group: WorkerGroup) -> bool:

@@ -8,12 +8,14 @@ import asyncio
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from hostler_backends.engines.adapter import Program
 from hostler_backends.engines.peer import Peer
 
+from ..background import Background
 from ..caches import PromptCache, SavedCaches
 from ..config import Settings
 from ..errors import unavailable
@@ -22,8 +24,9 @@ from ..upstream.connection import Stuck
 from ..upstream.feed import Report
 from ..upstream.upstream import Upstream
 from ..variants import AnyVariant, Variant
-from .actions import Admit, Drain, Predict, Regret, Reject, Start, Stop, Wake
+from .actions import Admit, Drain, Pause, Predict, Regret, Reject, Start, Stop, Wake
 from .draft import Snapshot, reserved_bytes
+from .explanations import Swap, explain_swap
 from .failures import STRIKES, count_strike, end_of, record_fault
 from .lease import Lease
 from .peers import Peers
@@ -39,6 +42,8 @@ from .tickets import Grant, Prediction, Ticket, Waiter
 from .watchdog import Watchdog
 
 log = logging.getLogger("hostler")
+
+_SWAPS_KEPT = 10
 
 
 class Observer(Protocol):
@@ -65,6 +70,7 @@ class Fleet:
         self.waiters = self._queue.waiters
         self.groups_of = self._roster.groups_of
         self.saved_caches = SavedCaches()
+        self.swaps: deque[Swap] = deque(maxlen=_SWAPS_KEPT)
         # Each event counts as a change, and sets `changed`, for those who tell others how the fleet is.
         self.changes = 0
         self.changed = asyncio.Event()
@@ -101,6 +107,7 @@ class Fleet:
         """Takes new settings, which have their full effect with the next `sync`."""
         self._settings = settings
         self.budget_bytes = budget_bytes
+        self.background_wait = settings.background_wait
         self.saved_caches.set_limit(settings.saved_caches)
 
     def sync(self, variants: Iterable[AnyVariant], end: End = End.RECONFIGURED) -> None:
@@ -136,16 +143,20 @@ class Fleet:
 
     # Loading and unloading
 
-    async def load(self, variants: Sequence[Variant], keep_alive: float | None = None) -> Worker:
+    async def load(
+        self, variants: Sequence[Variant], keep_alive: float | None = None, background: Background | None = None
+    ) -> Worker:
         """Returns a ready worker of one of the variants. Unless one is running, it waits its turn as a request does."""
         running = self.running(variants)
         if running:
             worker = running[0]
         else:
-            grant = await self.acquire(Ticket(time.monotonic(), variants))
+            grant = await self.acquire(Ticket(time.monotonic(), variants, background=background))
             self.release(grant, succeeded=None)
             worker = grant.worker
         worker.last_used = time.monotonic()
+        if background is None:
+            worker.interactive_at = worker.last_used
         worker.keep_alive = keep_alive
         self._replan()
         return worker
@@ -188,7 +199,7 @@ class Fleet:
         outcome = self._queue.join(waiter)
         self._replan()
         # A retry was let in once already, so it is not turned away now.
-        if not outcome.done() and not ticket.avoided_workers:
+        if not outcome.done() and not (ticket.avoided_workers or ticket.was_paused):
             self._queue.reject_if_full(waiter, self._settings.max_queue)
         try:
             return outcome.result() if outcome.done() else await asyncio.shield(outcome)
@@ -208,6 +219,10 @@ class Fleet:
         worker.in_flight -= 1
         worker.exclusive = False
         worker.last_used = time.monotonic()
+        if grant.background:
+            worker.group.background_ran_at = worker.last_used
+        else:
+            worker.interactive_at = worker.last_used
         if succeeded:
             worker.strikes = 0
             worker.trial_at = 0
@@ -331,8 +346,10 @@ class Fleet:
         now = time.monotonic()
         for action in plan(self.snapshot, now):
             match action:
-                case Admit(waiter, grant):
-                    self._admit(waiter, grant, now)
+                case Admit(waiter, grant, is_turn):
+                    self._admit(waiter, grant, is_turn, now)
+                case Pause(Grant(background=Background() as background)):
+                    background.ask_to_pause()
                 case Reject(waiter, error):
                     self._queue.reject(waiter, error)
                 case Predict(waiter, group, estimate):
@@ -341,16 +358,16 @@ class Fleet:
                     group.forgone_seconds += seconds
                 case Start(group):
                     self._start(group)
-                case Drain(worker):
-                    log.info("%s makes room for another model", worker.id, extra=worker.log_fields)
-                    self._observer.worker_evicted(worker)
-                    self._roster.drain(worker, End.EVICTED)
+                case Drain(worker, for_group):
+                    self._evict(worker, for_group)
                 case Stop(worker):
                     self._stop(worker)
                 case Wake(at):
                     self._wake_by(at, now)
 
-    def _admit(self, waiter: Waiter, grant: Grant, now: float) -> None:
+    def _admit(self, waiter: Waiter, grant: Grant, is_turn: bool, now: float) -> None:
+        if grant.background and is_turn:
+            grant.background.begin_turn()
         worker = grant.worker
         worker.grants.append(grant)
         worker.in_flight += 1
@@ -359,6 +376,13 @@ class Fleet:
         worker.last_used = now
         self._watchdogs[worker].watch()
         self._queue.admit(waiter, grant)
+
+    def _evict(self, worker: Worker, for_group: WorkerGroup) -> None:
+        swap = explain_swap(worker, for_group, self.snapshot)
+        log.info("%s", swap.text, extra=worker.log_fields)
+        self.swaps.append(swap)
+        self._observer.worker_evicted(worker)
+        self._roster.drain(worker, End.EVICTED)
 
     def _wake_by(self, at: float, now: float) -> None:
         """Makes sure of a plan at that time or sooner. A plan that comes too soon only asks again."""

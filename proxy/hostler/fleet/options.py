@@ -1,13 +1,14 @@
 """Lists where one waiting request could run, and when it would finish there. placement.py chooses among these."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from .costs import Work, eviction_seconds, load_seconds, remaining_seconds, turn_seconds
 from .draft import Draft
 from .states import LEAVING, State, Worker, WorkerGroup
-from .tickets import Estimate, Waiter
+from .tickets import Estimate, Grant, Waiter
 
 # In seconds. One request that crashes workers must not cost the others a long backoff.
 _LONGEST_WAIT_AFTER_CRASH = 2
@@ -44,10 +45,11 @@ class Option:
     cost: float  # The estimate's total, and what else the choice would cost. The lowest wins.
     can_run_now: bool = False
     holds_conversation: bool = False
+    pauses: Sequence[Grant] = ()  # The background requests that would make way for it.
 
     @property
     def must_wait(self) -> bool:
-        """Whether other requests are in its way. A load is no such wait."""
+        """Whether other requests are in its way. A load is no such wait, and nor is a pause."""
         return self.estimate.queue > 0
 
 
@@ -159,7 +161,9 @@ class Options:
         far = worker.far
         has_room = draft.has_room(worker, self._ticket.alone)
         is_taken_by_others = far is not None and not far.has_slot_beside(draft.load(worker))
-        queue = 0.0 if has_room and not is_taken_by_others else self._wait_for_slot(worker)
+        pauses = [] if has_room else self._to_pause(worker)
+        is_free = (has_room or bool(pauses)) and not is_taken_by_others
+        queue = 0.0 if is_free else self._wait_for_slot(worker)
         neighbours = draft.neighbours(group)
         if queue and worker.concurrency:
             # Some of them will have gone by then.
@@ -167,10 +171,19 @@ class Options:
         prefill, decode = self._work.seconds(group.speed, cached_bytes, neighbours)
         if far is None or far.is_loaded:
             estimate = Estimate(queue, 0, prefill, decode)
-            return Option(group, worker, estimate, self._cost(group, estimate), has_room and not queue, holds)
+            return Option(group, worker, estimate, self._cost(group, estimate), has_room and not queue, holds, pauses)
         estimate = Estimate(queue + far.memory_wait_seconds, far.load_seconds, prefill, decode)
         cost = self._cost(group, estimate) + far.reload_seconds
         return Option(group, worker, estimate, cost, has_room and not queue, holds)
+
+    def _to_pause(self, worker: Worker) -> list[Grant]:
+        """Returns the background requests whose leaving would give the waiter its place on a full worker."""
+        if self._ticket.background:
+            return []
+        pausable = self._draft.pausable(worker)
+        if self._ticket.alone:
+            return pausable if len(pausable) == self._draft.load(worker) else []
+        return pausable[-1:]
 
     def _wait_for_slot(self, worker: Worker) -> float:
         draft = self._draft

@@ -29,7 +29,7 @@ def place(draft: Draft, waiter: Waiter) -> None:
         return
     # If an earlier waiter for the same groups found no room, this one won't either. Skipping it keeps long queues
     # cheap. That holds only between waiters that would take any free place.
-    takes_any_place = not (waiter.ticket.avoided_workers or waiter.ticket.alone)
+    takes_any_place = not (waiter.ticket.avoided_workers or waiter.ticket.alone or waiter in draft.starved)
     if takes_any_place and waiter.prediction and waiter.groups in draft.full:
         draft.waiting_for[waiter.prediction.group] += 1
         return
@@ -48,7 +48,11 @@ def place(draft: Draft, waiter: Waiter) -> None:
         draft.actions.append(Predict(waiter, choice.group, choice.estimate))
     _wait(draft, waiter, choice, options)
     found_no_place = all(each.must_wait and each.worker for each in options)
-    if takes_any_place and (found_no_place or (len(options) == 1 and draft.waiting_for[choice.group])):
+    if (
+        takes_any_place
+        and not choice.pauses
+        and (found_no_place or (len(options) == 1 and draft.waiting_for[choice.group]))
+    ):
         draft.full.add(waiter.groups)
 
 
@@ -101,7 +105,9 @@ def _admit(draft: Draft, waiter: Waiter, choice: Option, reason: str) -> None:
     # The record has what was expected on arrival, unless the request has gone elsewhere in the end.
     estimate = prediction.estimate if prediction and prediction.group is choice.group else choice.estimate
     expected_end = draft.now + choice.estimate.total
-    draft.admit(waiter, Grant(choice.worker, reason, estimate, expected_end, waiter.ticket.peer))
+    draft.admit(
+        waiter, Grant(choice.worker, reason, estimate, expected_end, waiter.ticket.peer, waiter.ticket.background)
+    )
 
 
 def _note_regrets(draft: Draft, choice: Option, machines: list[list[Option]]) -> None:
@@ -120,7 +126,9 @@ def _wait(draft: Draft, waiter: Waiter, choice: Option, options: list[Option]) -
         if not _promise(draft, waiter, choice):
             draft.waiting_for[choice.group] += 1
     else:
-        draft.waiting_for[choice.group] += 1
+        draft.pause(choice.pauses)
+        if not choice.pauses:
+            draft.waiting_for[choice.group] += 1
         # Later requests must not keep the worker from emptying. One is enough, so that the others go on serving.
         if waiter.ticket.alone and not any(option.worker in draft.reservations.values() for option in options):
             draft.reservations[waiter] = choice.worker
@@ -136,7 +144,7 @@ def _promise(draft: Draft, waiter: Waiter, choice: Option) -> bool:
         # If this group has just been evicted, its older waiters count their wait from that. Otherwise they would be
         # overdue already, and would at once evict the model that took its memory.
         waiting_since = max(waiter.ticket.arrived, group.drained_at)
-        if not draft.request_start(group, waiting_since, earliest_start(group)):
+        if not draft.request_start(group, waiting_since, earliest_start(group), draft.priority(waiter)):
             return False
     draft.promised[group] = draft.promised.get(group, 0) + 1
     return True

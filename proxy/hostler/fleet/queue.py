@@ -38,7 +38,9 @@ class Queue:
         # Requests that will run as soon as the model has loaded don't count, so a cold model takes as many as a warm.
         capacity = (group.variant.concurrency or 0) * group.variant.settings.replicas
         unused_capacity = max(capacity - sum(worker.in_flight for worker in group.workers), 0)
-        waiting = sum(1 for other in self.waiters if other.groups[0].variant.model == model)
+        # Each priority has the whole limit, so that a backlog in the background shuts no interactive request out.
+        alike = [other for other in self.waiters if bool(other.ticket.background) == bool(waiter.ticket.background)]
+        waiting = sum(1 for other in alike if other.groups[0].variant.model == model)
         if waiting > limit + unused_capacity:
             message = f"{limit} requests are waiting for {model}. Try again, or raise `max_queue`."
             self.reject(waiter, HostlerError(429, "queue_full", message, Culprit.NOBODY, retry_after=1))

@@ -7,15 +7,15 @@ free now decides whether a worker can start yet.
 A start request is *overdue* once it has waited for `swap_after`. Until then, only idle workers leave for it.
 """
 
-import math
 from collections import Counter
 from collections.abc import Collection
 
 from .actions import Action, Drain, Start, Stop
-from .draft import Draft, StartRequest, reserved_bytes
+from .draft import Draft, Priority, StartRequest, reserved_bytes
 from .states import LEAVING, SERVING, State, Worker, WorkerGroup
 
 _GAP_BETWEEN_REQUESTS = 0.25  # In seconds. A client that sends one request after another is back within this time.
+_INTERACTIVE_SECONDS = 60  # A worker is in interactive use for this long after an interactive request.
 _EVICTABLE = (*SERVING, State.CHECKING)  # A worker that is still loading is never evicted for another.
 
 
@@ -55,11 +55,11 @@ class Room:
             is_overdue = self._draft.is_due(request.waiting_since + self._draft.snapshot.swap_after)
             victims = self._choose_victims(request, cost_later - self._free_later, request.waiting_since, is_overdue)
             # An overdue request claims its memory even if nobody can be evicted yet, to keep later requests out.
-            if not (victims or is_overdue):
+            if not (victims or (is_overdue and request.priority is not Priority.BACKGROUND)):
                 return []
             for victim in victims:
                 self._count_as_leaving(victim)
-                actions.append(Drain(victim))
+                actions.append(Drain(victim, group))
         self._workers_later[group] += 1
         self._free_later -= cost_later
         # It must fit now, and must not take what an earlier request is waiting for.
@@ -72,14 +72,19 @@ class Room:
     def _choose_victims(self, request: StartRequest, shortfall: int, since: float, is_overdue: bool) -> list[Worker]:
         """Chooses whom to evict: idle before busy, the least recently used first, and none unless that is enough."""
         idle = []
+        in_background = []
         busy = []
         for worker in sorted(self._evictable_for(request.group), key=lambda each: each.last_used):
+            if request.priority is Priority.BACKGROUND and self._is_in_interactive_use(worker):
+                continue
             if not self._is_busy(worker, since):
                 idle.append(worker)
+            elif request.priority is Priority.INTERACTIVE and self._has_only_background_work(worker):
+                in_background.append(worker)
             elif is_overdue and self._has_had_its_turn(worker):
                 busy.append(worker)
         victims: list[Worker] = []
-        for worker in idle + busy:
+        for worker in idle + in_background + busy:
             victims.append(worker)
             if self._freed_by(victims) >= shortfall:
                 return self._without_needless(victims, shortfall)
@@ -100,6 +105,25 @@ class Room:
             return True
         # A worker that served during this wait has another client, which is often just between two requests.
         return worker.last_used > since and not self._draft.is_due(worker.last_used + _GAP_BETWEEN_REQUESTS)
+
+    def _has_interactive_work(self, worker: Worker) -> bool:
+        draft = self._draft
+        return any(grant.is_interactive(draft.now) for grant in worker.grants) or draft.has_interactive_waiter(
+            worker.group
+        )
+
+    def _is_in_interactive_use(self, worker: Worker) -> bool:
+        return self._has_interactive_work(worker) or not self._draft.is_due(
+            worker.interactive_at + _INTERACTIVE_SECONDS
+        )
+
+    def _has_only_background_work(self, worker: Worker) -> bool:
+        has_background_work = (
+            any(grant.background for grant in worker.grants) or worker.group.background_ran_at >= worker.last_used
+        )
+        if not has_background_work or self._has_interactive_work(worker):
+            return False
+        return self._draft.is_due(worker.interactive_at + _GAP_BETWEEN_REQUESTS)
 
     def _has_had_its_turn(self, worker: Worker) -> bool:
         """Says whether a worker has been ready for `swap_after`. Two busy models would else swap after every batch."""
@@ -147,10 +171,10 @@ def surplus(groups: Collection[WorkerGroup], budget: int) -> list[Worker]:
     return leaving
 
 
-def _urgency(request: StartRequest) -> tuple[float, bool]:
-    """Orders start requests: the longest wait first, and among equals the pinned."""
-    since = math.inf if request.waiting_since is None else request.waiting_since
-    return since, not request.group.variant.settings.pinned
+def _urgency(request: StartRequest) -> tuple[bool, Priority, float, bool]:
+    """Orders start requests: by priority, then the longest wait, then the pinned. Those without a waiter are last."""
+    since = request.waiting_since
+    return since is None, request.priority, since or 0, not request.group.variant.settings.pinned
 
 
 def _holds_memory(group: WorkerGroup) -> bool:

@@ -2,7 +2,7 @@
 
 The fleet calls `plan` after every event, and carries the actions out. A plan has three steps.
 
-1. Place each waiting request, in order of arrival (placement.py):
+1. Place each waiting request, in order of priority (priority.py) and then of arrival (placement.py):
    - Each place where it could run has one cost, which is when it would finish there (options.py): the wait for a slot
      or for memory, a load and what that would evict, the prefill that isn't cached there, and decoding. It goes to the
      cheapest, and waits if that is one that it must wait for.
@@ -11,14 +11,19 @@ The fleet calls `plan` after every event, and carries the actions out. A plan ha
      it is the one with the first variant in the model's `prefer` list, if the model has such a list.
    - If a variant's workers are full, another is asked for, up to its `replicas`. A model is never loaded a second way
      on one machine for overflow.
+   - An interactive request that finds a worker full has one background request there paused, if one can be resumed.
+   - If a model's background work has not run for `background_wait`, its oldest request is *starved*. That one goes
+     first, may evict as an interactive one does, and then has a turn in which it is not paused.
    - A failing worker gets one trial request when its backoff is over, and any request that no other worker is left
      for. A request that nothing could serve is rejected.
 2. Tend each variant's workers. Those that have drained or been idle for too long stop, and workers are asked for
-   where fewer run than are wanted: preloads, and restarts after a crash.
+   where fewer run than are wanted: preloads, and restarts after a crash. An evicted one's background requests pause.
 3. Find memory for the workers that were asked for (room.py):
    - The one that has waited longest goes first. Later ones pass it only with memory that it doesn't need.
    - Idle workers are evicted for it, the least recently used first. Busy ones are too, once it has waited for
      `swap_after` and they have had a turn as long. Pinned and loading workers never are.
+   - To an interactive request, a worker that has only background work is not busy. A background request evicts no
+     worker that is in interactive use.
    - A further replica, or a worker that no request waits for, takes only memory that is free. A pinned variant's
      first worker is the exception.
 
@@ -28,15 +33,16 @@ Wherever a rule says "not yet", the plan ends with the time at which it should b
 import math
 
 from .actions import Action, Drain, Stop, Wake
-from .draft import Draft, Snapshot
+from .draft import Draft, Priority, Snapshot
 from .placement import place
+from .priority import in_order_of_priority
 from .room import Room
-from .states import SERVING, State, Worker, WorkerGroup
+from .states import SERVING, End, State, Worker, WorkerGroup
 
 
 def plan(snapshot: Snapshot, now: float) -> list[Action]:
     draft = Draft(snapshot, now)
-    for waiter in snapshot.waiters:
+    for waiter in in_order_of_priority(draft):
         place(draft, waiter)
     for group in snapshot.groups:
         _tend(draft, group)
@@ -52,6 +58,8 @@ def _tend(draft: Draft, group: WorkerGroup) -> None:
     for worker in group.workers:
         if draft.load(worker) == 0 and _should_stop(draft, worker):
             draft.actions.append(Stop(worker))
+        elif worker.end is End.EVICTED:
+            _pause_if_in_the_way(draft, worker)
     waiting_since = group.drained_at if group.variant.settings.pinned else None
     for _ in range(group.wanted - draft.planned_size(group)):
         if not draft.request_start(group, waiting_since, not_before=group.backoff_until):
@@ -71,3 +79,11 @@ def _find_room(draft: Draft) -> None:
         draft.actions.append(action)
         if isinstance(action, Drain) and draft.load(action.worker) == 0:
             draft.actions.append(Stop(action.worker))
+        elif isinstance(action, Drain):
+            _pause_if_in_the_way(draft, action.worker)
+
+
+def _pause_if_in_the_way(draft: Draft, evicted: Worker) -> None:
+    """Pauses an evicted worker's background requests, unless only other background work waits for its memory."""
+    if any(request.priority is not Priority.BACKGROUND for request in draft.start_requests):
+        draft.pause(draft.pausable(evicted))

@@ -72,6 +72,7 @@ class WorkerGroup:
     drained_at: float = 0  # When one of its workers last had to leave.
     retired: bool = False  # The catalog no longer has the variant.
     forgone_seconds: float = 0  # What requests have lost on slower machines since it was last loaded.
+    background_ran_at: float = float("-inf")  # When a background request last left one of its workers.
     last_cache: PromptCache | None = None  # That of its latest worker, which knows what is on the disk.
 
     def saved_bytes(self, prompt: PromptFingerprint) -> int:
@@ -98,6 +99,7 @@ class Worker:
     pid: int | None = None
     started_at: float = 0
     ready_at: float | None = None
+    interactive_at: float = float("-inf")  # When an interactive request last left it.
     in_flight: int = 0
     grants: list["Grant"] = field(default_factory=list, repr=False)  # Those of the requests in flight.
     far: FarState | None = None  # How it is, if it is a variant of another Hostler that has said so.

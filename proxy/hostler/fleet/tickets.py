@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from ..background import Background
 from ..caches import PromptFingerprint
 from ..variants import Variant
 from .states import Worker, WorkerGroup
@@ -22,6 +23,8 @@ class Ticket(Struct, frozen=True):
     size: int = 0  # The bytes of its body, which stand for its prompt if it has no fingerprint.
     token_limit: int | None = None
     peer: str = ""  # The Hostler that has forwarded it, if one has.
+    background: Background | None = None  # It is None for an interactive request.
+    was_paused: bool = False
 
 
 class Estimate(Struct, frozen=True, gc=False):
@@ -45,6 +48,14 @@ class Grant(Struct, frozen=True, eq=False):
     estimate: Estimate
     expected_end: float
     peer: str
+    background: Background | None = None
+
+    def may_be_paused(self, now: float) -> bool:
+        return self.background is not None and self.background.may_be_paused(now)
+
+    def is_interactive(self, now: float) -> bool:
+        """Says whether it has an interactive request's standing, as a background one has during its turn."""
+        return self.background is None or now < self.background.turn_ends_at
 
 
 class Prediction(Struct, frozen=True):

@@ -23,6 +23,10 @@ class Attempt(Protocol):
         """Whether the client has been sent output, so that a further try must resume and not start again."""
 
     @property
+    def resumes(self) -> bool:
+        """Whether the next try goes on from an earlier one. It does once the reply is committed, and after a pause."""
+
+    @property
     def is_whole(self) -> bool:
         """Whether the sink has all of a streamed reply, so that a failure no longer matters."""
 

@@ -34,7 +34,8 @@ async def run_and_assign_blame(attempt: Attempt, worker: Worker, state: RetrySta
         if _NUMBER_OR_ID.sub("", error.message) != _NUMBER_OR_ID.sub("", first.message):
             raise
         message = f"{error.message.rstrip('.')}. It answers other requests, so change this one."
-        raise HostlerError(400, "invalid_request", message, retry=Retry.OTHER_VARIANT) from None
+        refusal = HostlerError(400, "invalid_request", message, retry=Retry.OTHER_VARIANT)
+        raise replace(refusal, quote_start=error.quote_start) from None
 
 
 async def _answers_a_probe(attempt: Attempt, worker: Worker) -> bool:

@@ -2,6 +2,7 @@
 
 from hostler_backends.protocol.request import Json, Request
 
+from ..background import Background
 from ..catalog import Selection
 from ..errors import HostlerError
 from ..fleet import Ticket, Worker
@@ -18,14 +19,18 @@ class Copy:
     """An `Attempt` that gives the sink a reply's pieces. It can begin again until the client has been sent one."""
 
     is_whole = False  # Nothing is read after a reply's end, so no failure can come then.
+    resumes = False
 
-    def __init__(self, request: Request, sender: Sender, sink: Sink, meter: Meter) -> None:
+    def __init__(
+        self, request: Request, sender: Sender, sink: Sink, meter: Meter, background: Background | None
+    ) -> None:
         self.kind = request.kind
         self.usage: Json | None = None
         self._request = request
         self._sender = sender
         self._sink = sink
         self._meter = meter
+        self._background = background
         self._machines: set[str] = set()  # Those that could run the current try.
 
     @property
@@ -45,6 +50,7 @@ class Copy:
             size=round(audio_tokens(self._request) * BYTES_PER_TOKEN),
             token_limit=0,
             peer=self._sender.peer,
+            background=self._background,
         )
 
     async def run(self, worker: Worker, state: RetryState) -> None:

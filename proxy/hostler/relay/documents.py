@@ -8,6 +8,7 @@ from hostler_backends.protocol.chunks import UNREADABLE, Chunk
 from hostler_backends.protocol.request import Json, Kind, Request
 from hostler_backends.protocol.usage import token_count
 
+from ..background import Background, Paused
 from ..catalog import Selection
 from ..errors import HostlerError
 from ..fleet import Ticket, Worker
@@ -30,22 +31,39 @@ _MAX_VECTOR_BYTES = 512 * 2**20
 
 
 class Documents:
-    """An `Attempt` that gives the sink one chunk for each batch. Nothing is sent before the last, so any try is new."""
+    """An `Attempt` that gives the sink one chunk for each batch.
+
+    Nothing is sent before the last, so a try after a failure begins anew. A pause comes between two batches.
+    """
 
     committed = False
     is_whole = False
 
-    def __init__(self, request: Request, sender: Sender, sink: Sink, meter: Meter) -> None:
+    def __init__(
+        self, request: Request, sender: Sender, sink: Sink, meter: Meter, background: Background | None
+    ) -> None:
         self.kind = request.kind
         self.usage: Json | None = None
         self._request = request
         self._sender = sender
         self._sink = sink
         self._meter = meter
+        self._background = background
+        self._batches_done = 0
+        self._vector_bytes = 0
+        self._paused_on: Variant | None = None  # Another variant's vectors would differ, so only this one may go on.
         self._machines: set[str] = set()  # Those that could run the current try.
 
+    @property
+    def resumes(self) -> bool:
+        return self._paused_on is not None
+
     async def candidates(self, selection: Selection) -> list[Variant]:
-        return await long_enough(selection.able_to(self._request.needs, self._request.needed_for), self._request)
+        variants = selection.able_to(self._request.needs, self._request.needed_for)
+        if same := [variant for variant in variants if self._paused_on and variant.runs_like(self._paused_on)]:
+            return same
+        self._paused_on = None
+        return await long_enough(variants, self._request)
 
     async def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
         self._machines = {variant.machine for variant in variants}
@@ -58,26 +76,47 @@ class Documents:
             size=self._request.size,
             token_limit=0,
             peer=self._sender.peer,
+            background=self._background,
+            was_paused=state.was_paused,
         )
 
     async def run(self, worker: Worker, state: RetryState) -> None:
-        self.usage = None
-        self._sink.begin(worker)
-        vector_bytes = 0
-        for number, batch in enumerate(await offload(self._request.size, _batches, self._request)):
-            chunk = await self._ask(worker, await truncated(worker, batch))
-            vector_bytes += len(chunk.members.get("data", b""))
-            if vector_bytes > _MAX_VECTOR_BYTES:
-                message = f"The vectors would take over {_MAX_VECTOR_BYTES >> 20} MiB. Send fewer inputs at a time."
-                raise HostlerError(413, "request_too_large", message, param="input")
-            try:
-                if number:
-                    self._append(chunk, first_index=number * _BATCH_INPUTS)
-                self.usage = chunk.usage
-                self._meter.observe([chunk])
-                await self._sink.write([chunk])
-            except UNREADABLE:
-                raise not_a_reply(worker.id) from None
+        if not self.resumes:
+            self.usage = None
+            self._batches_done = 0
+            self._vector_bytes = 0
+            self._sink.begin(worker)
+        self._paused_on = None
+        batches = await offload(self._request.size, _batches, self._request)
+        background = self._background
+        if background:
+            background.loses_nothing = lambda: self._batches_done < len(batches)
+        try:
+            for batch in batches[self._batches_done :]:
+                if background:
+                    background.pause_if_asked()
+                await self._take(worker, await self._ask(worker, await truncated(worker, batch)))
+        except Paused:
+            self._paused_on = worker.variant
+            raise
+        finally:
+            if background:
+                background.loses_nothing = None
+
+    async def _take(self, worker: Worker, chunk: Chunk) -> None:
+        self._vector_bytes += len(chunk.members.get("data", b""))
+        if self._vector_bytes > _MAX_VECTOR_BYTES:
+            message = f"The vectors would take over {_MAX_VECTOR_BYTES >> 20} MiB. Send fewer inputs at a time."
+            raise HostlerError(413, "request_too_large", message, param="input")
+        try:
+            if self._batches_done:
+                self._append(chunk, first_index=self._batches_done * _BATCH_INPUTS)
+            self.usage = chunk.usage
+            self._meter.observe([chunk])
+            await self._sink.write([chunk])
+        except UNREADABLE:
+            raise not_a_reply(worker.id) from None
+        self._batches_done += 1
 
     async def _ask(self, worker: Worker, request: Request) -> Chunk:
         with Exchange(worker.upstream, request, self._sender, can_move=lambda: len(self._machines) > 1) as exchange:

@@ -9,6 +9,7 @@ from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.chunks import UNREADABLE
 from hostler_backends.protocol.request import Json, Request
 
+from ..background import Background, Paused
 from ..caches import Conversations, PromptFingerprint, SlotUse
 from ..catalog import Selection
 from ..errors import HostlerError
@@ -33,7 +34,15 @@ class Generation:
 
     _transcript: Transcript  # There is one from the first try on.
 
-    def __init__(self, request: Request, sender: Sender, sink: Sink, meter: Meter, seen: Conversations) -> None:
+    def __init__(
+        self,
+        request: Request,
+        sender: Sender,
+        sink: Sink,
+        meter: Meter,
+        seen: Conversations,
+        background: Background | None,
+    ) -> None:
         self.kind = request.kind
         self.usage: Json | None = None
         self._request = request
@@ -41,7 +50,11 @@ class Generation:
         self._sink = sink
         self._meter = meter
         self._seen = seen
+        self._background = background
         self._fingerprint: PromptFingerprint | None = None
+        self._is_paused_midway = False  # The last try was paused after some output, which the sink has kept.
+        self._paused_fingerprint: PromptFingerprint | None = None  # That of the prompt together with that output.
+        self._held_calls: HeldCalls | None = None
         self._has_tried = False
         self._variants: list[Variant] = []  # Those that could run the current try.
         self._has_selector = False
@@ -51,6 +64,10 @@ class Generation:
         return self._sink.committed
 
     @property
+    def resumes(self) -> bool:
+        return self.committed or self._is_paused_midway
+
+    @property
     def is_whole(self) -> bool:
         # A worker may die between its finish reason and its usage.
         return self._has_tried and self._transcript.is_whole
@@ -58,8 +75,12 @@ class Generation:
     async def candidates(self, selection: Selection) -> list[Variant]:
         variants = selection.able_to(self._request.needs, self._request.needed_for)
         self._has_selector = selection.has_selector
-        if self.committed:
-            return self._transcript.resume_candidates(variants, selection.has_selector)
+        if self.resumes:
+            candidates = self._transcript.resume_candidates(variants, selection.has_selector)
+            if candidates or self.committed:
+                return candidates
+            # The variant has gone during the pause. The client has been sent nothing, so another can begin anew.
+            self._is_paused_midway = False
         return await long_enough(variants, self._request)
 
     async def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
@@ -70,12 +91,14 @@ class Generation:
             arrived=self._meter.arrived,
             variants=variants,
             avoided_workers=state.avoided_workers,
-            fingerprint=self._fingerprint,
+            fingerprint=self._paused_fingerprint or self._fingerprint,
             alone=state.alone or all(variant.adapter.needs_worker_alone(self._request) for variant in variants),
             keep_alive=self._request.keep_alive,
             size=self._request.size,
             token_limit=self._request.token_limit,
             peer=self._sender.peer,
+            background=self._background,
+            was_paused=state.was_paused,
         )
 
     def _is_worth_a_fingerprint(self, variants: list[Variant]) -> bool:
@@ -90,23 +113,49 @@ class Generation:
         if state.without_limit:
             request = replace(request, max_tokens=None, max_completion_tokens=None)
         splice = None
-        if self.committed:
+        if self.resumes:
             request, splice = self._transcript.resume(request)
         else:
             self.usage = None
             self._sink.begin(worker)
             self._transcript = Transcript(request, worker.variant)
             self._has_tried = True
+            self._paused_fingerprint = None
+        self._is_paused_midway = False
+        self._held_calls = HeldCalls() if self._holds_calls(worker.variant) else None
+        if self._background is None:
+            await self._run(worker, request, splice)
+            return
+        self._background.loses_nothing = self._can_pause
+        try:
+            await self._run(worker, request, splice)
+        except Paused:
+            self._is_paused_midway = self._transcript.has_text
+            raise
+        finally:
+            self._background.loses_nothing = None
 
+    async def _run(self, worker: Worker, request: Request, splice: Splice | None) -> None:
         request = await spell_infill(worker, request)
         await check_length(worker, request)
         asked_at = time.monotonic()
-        claim = await worker.cache.admit(self._fingerprint, request, self._is_fragile(worker.variant))
-        self._meter.add_wait(time.monotonic() - asked_at)
+        background = self._background
+        prompt = self._paused_fingerprint or self._fingerprint
+        admit = partial(worker.cache.admit, prompt, request, self._is_fragile(worker.variant), background)
         try:
-            async with worker.cache.use(self._fingerprint, request, self._sender.saves_cache) as slot:
-                await self._pass_reply_on(worker, request, slot, splice)
+            claim = await (background.unless_paused(admit) if background else admit())
+        finally:
+            self._meter.add_wait(time.monotonic() - asked_at)
+        try:
+            async with worker.cache.use(prompt, request, self._sender.saves_cache) as slot:
+                try:
+                    await self._pass_reply_on(worker, request, slot, splice)
+                except Paused:
+                    await self._keep_slot_for_resume(slot)
+                    raise
                 slot.usage = self.usage
+                # The conversation's next turn goes on from the client's own prompt.
+                slot.leaves = self._fingerprint
         except UNREADABLE:
             # Some of a chunk's values are decoded only by the splice or the writer.
             raise not_a_reply(worker.id) from None
@@ -120,11 +169,12 @@ class Generation:
 
     async def _pass_reply_on(self, worker: Worker, request: Request, slot: SlotUse, splice: Splice | None) -> None:
         sink = self._sink
-        held_calls = HeldCalls() if self._holds_calls(worker.variant) else None
+        held_calls = self._held_calls
         can_move = partial(self._can_leave, worker.variant.machine)
         with Exchange(worker.upstream, request, self._sender, slot.number, can_move) as exchange:
             self._meter.on_worker = exchange.open
-            while chunks := await exchange.read():
+            read = partial(self._background.unless_paused, exchange.read) if self._background else exchange.read
+            while chunks := await read():
                 slot.answered = True
                 slot.reply_room -= len(chunks)
                 if splice:
@@ -136,11 +186,26 @@ class Generation:
                     chunks = held_calls.filter(chunks)
                     if held_calls.is_holding:
                         sink.hold()
-                if sink.streams:
+                if sink.streams or self._background:
                     self._transcript.record(chunks)
                 await sink.write(chunks)
                 if slot.reply_room <= 0:
                     await worker.cache.grow(slot)
+
+    def _can_pause(self) -> bool:
+        """Says whether the reply could go on after a pause now, with nothing lost."""
+        transcript = self._transcript
+        if transcript.is_whole or (self._held_calls and self._held_calls.is_holding) or transcript.obstacle:
+            return False
+        return bool(transcript.resume_candidates(self._variants, self._has_selector))
+
+    async def _keep_slot_for_resume(self, slot: SlotUse) -> None:
+        """Files the slot under the request that will resume it, so that the reply so far is not read again either."""
+        slot.is_paused = True
+        if self._fingerprint and self._transcript.has_text:
+            rest, _ = self._transcript.resume(self._request)
+            self._paused_fingerprint = await offload(rest.size, PromptFingerprint.of, rest)
+            slot.leaves = self._paused_fingerprint
 
     def _can_leave(self, machine: str) -> bool:
         """Says whether another machine could take the request over now."""

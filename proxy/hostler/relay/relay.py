@@ -1,18 +1,20 @@
 """Takes a call to a worker and brings its reply back, trying again for as long as the retry policy allows."""
 
-import time
+import dataclasses
 
 from msgspec.structs import replace
 
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.request import AUDIO, GENERATING, Json, Request
 
+from ..background import Background, Paused
 from ..caches import Conversations
 from ..catalog import Selection
-from ..errors import HostlerError
+from ..errors import HostlerError, not_allowed, not_an_admin
 from ..fleet import Fleet
 from ..inventory import Inventory
 from ..offload import offload
+from ..records import PAUSED
 from ..upstream.upstream import Sender
 from .attempt import Attempt, Sink
 from .blame import run_and_assign_blame
@@ -40,20 +42,24 @@ class Relay:
         elif isinstance(call, Count):
             await sink.finish({"prompt_tokens": await self._count(call.request, sender, meter)})
         else:
+            if call.keep_alive is not None and not sender.rights.is_admin:
+                # It would unload the model for everybody, or keep it for ever.
+                call = replace(call, keep_alive=None)
             if call.images_optional:
                 call = text_only_fallback(call, await self.select(call.model, sender, meter))
             await sink.finish(await self._answer(call, sender, sink, meter))
 
     async def _answer(self, request: Request, sender: Sender, sink: Sink, meter: Meter) -> Json | None:
         """Writes the reply to the sink, and returns its usage."""
+        background = self._background_of(sender)
         while True:
             attempt: Attempt
             if request.kind in GENERATING:
-                attempt = Generation(request, sender, sink, meter, self._conversations)
+                attempt = Generation(request, sender, sink, meter, self._conversations, background)
             elif request.kind in AUDIO:
-                attempt = Copy(request, sender, sink, meter)
+                attempt = Copy(request, sender, sink, meter, background)
             else:
-                attempt = Documents(request, sender, sink, meter)
+                attempt = Documents(request, sender, sink, meter, background)
             try:
                 await self._try_until_done(request.model, attempt, sender, meter)
                 return attempt.usage
@@ -74,24 +80,35 @@ class Relay:
             ticket = await attempt.ticket(variants, state)
             meter.waiting_for = self._fleet.groups_of(variants)
             worker = None
-            asked_at = time.monotonic()
             try:
                 async with self._fleet.lease(ticket) as grant:
                     worker = grant.worker
-                    meter.begin_try(grant, asked_at, resumes=attempt.committed)
+                    meter.begin_try(grant, resumes=attempt.resumes)
                     await run_and_assign_blame(attempt, worker, state)
                 return
+            except Paused:
+                meter.end_try(PAUSED)
+                state = dataclasses.replace(state, was_paused=True)
             except HostlerError as error:
                 if attempt.is_whole:
                     return
+                meter.end_try(error.code)
                 state = next_try(state, attempt.failure(error, worker))
 
     async def _load(self, load: Load, sender: Sender, meter: Meter) -> None:
         selection = await self.select(load.model, sender, meter)
-        if load.keep_alive == 0:
+        is_admin = sender.rights.is_admin
+        if load.keep_alive != 0:
+            variants = selection.able_to(frozenset())
+            meter.waiting_for = self._fleet.groups_of(variants)
+            await self._fleet.load(variants, load.keep_alive if is_admin else None, self._background_of(sender))
+        elif is_admin:
             await self._fleet.unload(selection.variants)
         else:
-            await self._fleet.load(selection.able_to(frozenset()), load.keep_alive)
+            raise not_an_admin(sender.rights.name)
+
+    def _background_of(self, sender: Sender) -> Background | None:
+        return Background(self._fleet.background_wait) if sender.is_background else None
 
     async def _count(self, request: Request, sender: Sender, meter: Meter) -> int:
         selection = await self.select(request.model, sender, meter)
@@ -100,8 +117,18 @@ class Relay:
         return await count_tokens(text_only_fallback(request, selection), self._fleet.running(selection.variants))
 
     async def select(self, name: str, sender: Sender, meter: Meter) -> Selection:
-        selection = await self._inventory.select(name)
+        rights = sender.rights
+        try:
+            selection = await self._inventory.select(name)
+        except HostlerError as error:
+            if rights.models is not None and error.code == "model_not_found":
+                # This raises in words that suggest only the key's own models.
+                self._inventory.catalog.for_key(rights).select(name)
+            raise
         meter.model = selection.model.name
+        if not rights.allows(selection.model.name, *selection.model.aliases):
+            fix = "Use one that GET /v1/models lists, or add it to the key's `models` in `api_keys`."
+            raise not_allowed(f"The key {rights.name} may not use {selection.model.name}. {fix}")
         return selection.for_peer(sender.variant_id) if sender.peer else selection
 
 

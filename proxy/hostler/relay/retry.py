@@ -20,7 +20,7 @@ The rules, in the order in which `next_try` applies them:
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import Culprit, HostlerError, Retry
+from ..errors import Culprit, HostlerError, Retry, unavailable
 from ..fleet import Worker
 from ..variants import Variant
 
@@ -51,6 +51,7 @@ class RetryState:
     too_small_context: int = 0  # The largest context that the prompt is known not to fit in.
     alone: bool = False
     without_limit: bool = False
+    was_paused: bool = False  # A pause is no failure, and costs no try.
 
 
 FIRST_TRY = RetryState()
@@ -90,6 +91,8 @@ def next_try(state: RetryState, failure: Failure) -> RetryState:
 
 def variants_to_try(state: RetryState, candidates: list[Variant]) -> list[Variant]:
     """Returns the candidates that no failure has ruled out, or raises the error for the client if there are none."""
+    if state.error is None and not candidates:
+        raise _not_resumed(unavailable("model_unavailable", "The reply was paused."), "its variant has gone since")
     if state.error is None:
         return candidates
     if not candidates:

@@ -63,6 +63,10 @@ class Transcript:
             self._has_other_output = True
 
     @property
+    def has_text(self) -> bool:
+        return bool(self._content or self._reasoning)
+
+    @property
     def is_whole(self) -> bool:
         """Whether the reply has ended, so that at most its usage is missing."""
         return self._has_finish_reason and Ability.CHOICES not in self._request.needs

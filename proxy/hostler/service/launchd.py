@@ -55,6 +55,13 @@ class Launchd(Manager):
         run("launchctl", "enable", self._target)
         run("launchctl", "bootstrap", self._domain, str(self.file))
 
+    def restart(self) -> None:
+        self.stop()
+        try:
+            run("launchctl", "bootstrap", self._domain, str(self.file))
+        except ConfigError as error:
+            raise ConfigError(f"{error} If the job is disabled, `hostler service install` enables it.") from None
+
     def stop(self) -> None:
         """Unloads the job, and waits until it has gone.
 

@@ -35,6 +35,10 @@ class Manager(ABC):
         """Starts the service now and at each boot or login. If it is running, it is restarted."""
 
     @abstractmethod
+    def restart(self) -> None:
+        """Starts the service anew, and leaves it enabled or disabled as it was."""
+
+    @abstractmethod
     def stop(self) -> None:
         """Stops the service, and unloads or disables it."""
 

@@ -30,10 +30,17 @@ class Systemd(Manager):
         return "\n".join(lines) + "\n"
 
     def start(self) -> None:
-        self._systemctl("daemon-reload")
-        self._systemctl("reset-failed", _UNIT, may_fail=True)
+        self._refresh()
         self._systemctl("enable", _UNIT)
         self._systemctl("restart", _UNIT)
+
+    def restart(self) -> None:
+        self._refresh()
+        self._systemctl("restart", _UNIT)
+
+    def _refresh(self) -> None:
+        self._systemctl("daemon-reload")
+        self._systemctl("reset-failed", _UNIT, may_fail=True)
 
     def stop(self) -> None:
         self._systemctl("disable", "--now", _UNIT)

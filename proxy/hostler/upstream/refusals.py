@@ -38,11 +38,20 @@ def refusal(who: str, adapter: Adapter, kind: Kind, status: int | None, body: by
     if cause is Cause.CONTEXT_FULL and is_alone:
         cause = Cause.TOO_LONG
     if cause:
-        return _by_cause(who, cause, status, error, said)
-    if status == 404 and kind is Kind.CHAT and not isinstance(adapter, Program):
+        result = _by_cause(who, cause, status, error, said)
+    elif status == 404 and kind is Kind.CHAT and not isinstance(adapter, Program):
         # Every server has this route, so it is the model that is missing.
-        return worker_failed(f"{who} is listed by its server, which answers 404 for it: {said}")
-    return _by_status(who, status, error, said)
+        result = worker_failed(f"{who} is listed by its server, which answers 404 for it: {said}")
+    else:
+        result = _by_status(who, status, error, said)
+    return with_quote(result, said)
+
+
+def with_quote(error: HostlerError, said: str) -> HostlerError:
+    """Marks where a worker's words begin, if the message ends with them."""
+    if error.message.endswith(said):
+        error.quote_start = len(error.message) - len(said)
+    return error
 
 
 def describe_body(body: bytes) -> str:

@@ -15,7 +15,7 @@ from ..errors import Culprit, HostlerError, Retry, out_of_descriptors, worker_fa
 from ..offload import offload
 from .activity import OpenRequest
 from .connection import Broken, Connection, Exhausted, Stuck, Unreachable
-from .refusals import describe_body, redirection, refusal
+from .refusals import describe_body, redirection, refusal, with_quote
 from .upstream import Sender, Upstream
 
 JSON = "application/json"
@@ -124,6 +124,8 @@ class Transfer(ABC):
         if not sender.saves_cache:
             # The server may be another Hostler, which would save the conversation on its own disk.
             headers += "x-hostler-cache: no-save\r\n"
+        if sender.is_background:
+            headers += "x-hostler-priority: background\r\n"
         connection = await self._upstream.client.post(request.kind, parts, headers, sender.via, self.open)
         self._connection = connection
         if 300 <= connection.status < 400:
@@ -167,7 +169,9 @@ class Transfer(ABC):
         if self.open.progress or not self._start:
             return not_a_reply(self._upstream.name)
         came = self._upstream.client.redact(describe_body(self._start))
-        return worker_failed(f"{self._upstream.name} sent something that is not an OpenAI reply: {came}")
+        return with_quote(
+            worker_failed(f"{self._upstream.name} sent something that is not an OpenAI reply: {came}"), came
+        )
 
 
 def not_a_reply(worker_name: str) -> HostlerError:

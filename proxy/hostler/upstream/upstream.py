@@ -16,6 +16,7 @@ from hostler_backends.protocol.engine_api import EngineApi
 from hostler_backends.protocol.infill import Markers
 from hostler_backends.protocol.request import Json, Request
 
+from ..config import ALL_RIGHTS, Rights
 from ..errors import out_of_descriptors, worker_failed
 from ..offload import offload
 from .activity import Activity, OpenRequest
@@ -35,6 +36,9 @@ class Sender(msgspec.Struct, frozen=True):
     saves_cache: bool = True  # Whether its conversation may be saved to the disk.
     peer: str = ""  # The Hostler that has forwarded it, if one has. It is then not forwarded again.
     variant_id: str = ""  # The variant that that Hostler has chosen.
+    rights: Rights = ALL_RIGHTS  # Those of its key.
+    is_background: bool = False
+    client: str = ""  # The program that has sent it, by the start of its User-Agent.
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Annotated
 
@@ -11,21 +11,24 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from ..catalog import Selection
 from ..dialects import DEFAULT, DIALECTS, View, ViewContext
 from ..dialects.body import read_as
-from ..errors import bad_request
+from ..errors import bad_request, not_an_admin
 from ..fleet import Fleet
 from ..inventory import Inventory
 from ..logs import journal
 from ..metrics import CONTENT_TYPE, Metrics
 from ..offload import offload
-from ..records import RecentRequests
 from ..status import machine_status, model_status, worker_status
 from . import page
 from .guests import Guests
 from .reload import Reloader
+from .requests import Requests
 
 _LONGEST_NAME = 1024
+
+_Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Admin:
@@ -36,27 +39,27 @@ class Admin:
         inventory: Inventory,
         fleet: Fleet,
         metrics: Metrics,
-        recent: RecentRequests,
+        requests: Requests,
         reloader: Reloader,
         guests: Guests,
     ) -> None:
         self._inventory = inventory
         self._fleet = fleet
         self._metrics = metrics
-        self._recent = recent
+        self._request_list = requests
         self._reloader = reloader
         self._guests = guests
         own_routes = [
             Route("/", self._root),
             Route("/health", self._health),
-            Route("/metrics", self._scrape),
+            Route("/metrics", _for_admins(self._scrape)),
             Route("/api/hello", self._health),  # Claude Code asks this to see if it is connected.
-            Route("/hostler/status", self._status),
+            Route("/hostler/status", _for_admins(self._status)),
             Route("/hostler/requests", self._requests),
-            Route("/hostler/logs", self._logs),
+            Route("/hostler/logs", _for_admins(self._logs)),
             *page.ROUTES,
-            Route("/hostler/load", self._load, methods=["POST"]),
-            Route("/hostler/unload", self._unload, methods=["POST"]),
+            Route("/hostler/load", _for_admins(self._load), methods=["POST"]),
+            Route("/hostler/unload", _for_admins(self._unload), methods=["POST"]),
         ]
         self.routes = {}
         for dialect in DIALECTS:
@@ -66,11 +69,12 @@ class Admin:
         return [Route(path, partial(self._view, view), methods=[view.method]) for path, view in views.items()]
 
     async def _view(self, view: View, request: Request) -> Response:
-        name = await _model_named_in(request) if view.method == "POST" else request.path_params.get("name", "")
+        name = (await _named_in(request)).model_name if view.method == "POST" else request.path_params.get("name", "")
         is_for_hostler = bool(request.scope["peer"])
         catalog = await self._inventory.rescan(not is_for_hostler) if view.rescans else self._inventory.catalog
         if is_for_hostler:
             catalog = catalog.for_peer()
+        catalog = catalog.for_key(request.scope["rights"])
         is_for_codex = "client_version" in request.query_params
         running = self._fleet.running(catalog.variants)
         return _json(view.show(ViewContext(catalog, running, name, is_for_hostler, is_for_codex)))
@@ -91,11 +95,15 @@ class Admin:
         return _json(
             {
                 "memory": {"budget_bytes": self._fleet.budget_bytes, "reserved_bytes": self._fleet.reserved_bytes},
-                "models": [model_status(model) for model in self._inventory.catalog.models.values()],
+                "models": [model_status(model, self._fleet) for model in self._inventory.catalog.models.values()],
                 "workers": [worker_status(worker) for worker in self._fleet.workers.values()],
                 "servers": [{"name": each.name, "url": each.address, "problem": each.problem} for each in attached],
                 "machines": [machine_status(machine, self._fleet) for machine in machines],
                 "pairing": self._guests.status(),
+                "skipped": [
+                    {"path": str(file.path), "reason": file.reason} for file in self._inventory.catalog.skipped
+                ],
+                "swaps": [swap._asdict() for swap in self._fleet.swaps],
                 "config_problem": self._reloader.problem,
                 "tasks": len(asyncio.all_tasks()),
                 "queued": len(self._fleet.waiters),
@@ -103,7 +111,7 @@ class Admin:
         )
 
     async def _requests(self, request: Request) -> Response:
-        return _json({"requests": self._recent.as_json()})
+        return _json(await self._request_list.as_json(request.query_params, request.scope["rights"]))
 
     async def _logs(self, request: Request) -> Response:
         name = request.query_params.get("model")
@@ -118,14 +126,15 @@ class Admin:
         return _json({"lines": lines, "last": journal.last})
 
     async def _load(self, request: Request) -> Response:
-        selection = await self._inventory.select(await _model_named_in(request))
+        named = await _named_in(request)
+        selection = named.narrow(await self._inventory.select(named.model_name))
         worker = await self._fleet.load(selection.able_to(frozenset()))
         return _json({"worker": worker_status(worker)})
 
     async def _unload(self, request: Request) -> Response:
-        name = await _model_named_in(request)
+        named = await _named_in(request)
         await self._inventory.opened.wait()
-        workers = await self._fleet.unload(self._inventory.catalog.select(name).variants)
+        workers = await self._fleet.unload(named.narrow(self._inventory.catalog.select(named.model_name)).variants)
         return _json({"unloaded": [worker.id for worker in workers]})
 
 
@@ -134,14 +143,37 @@ class _Named(msgspec.Struct):
 
     model: Annotated[str, msgspec.Meta(max_length=_LONGEST_NAME)] = ""
     name: Annotated[str, msgspec.Meta(max_length=_LONGEST_NAME)] = ""  # Older Ollama clients use this key.
+    variant: Annotated[int, msgspec.Meta(ge=0)] | None = None  # A position among the model's variants.
+
+    @property
+    def model_name(self) -> str:
+        return self.model or self.name
+
+    def narrow(self, selection: Selection) -> Selection:
+        if self.variant is None:
+            return selection
+        variants = selection.model.variants
+        if self.variant >= len(variants):
+            raise bad_request(f"`variant` must be from 0 to {len(variants) - 1} for this model.", "variant")
+        return Selection(selection.model, [variants[self.variant]], has_selector=True)
 
 
-async def _model_named_in(request: Request) -> str:
+def _for_admins(handle: _Handler) -> _Handler:
+    async def handle_if_allowed(request: Request) -> Response:
+        rights = request.scope["rights"]
+        if not rights.is_admin:
+            raise not_an_admin(rights.name)
+        return await handle(request)
+
+    return handle_if_allowed
+
+
+async def _named_in(request: Request) -> _Named:
     body = await request.scope["body"].read()
     named = await offload(len(body), read_as, body, _Named)
-    if not (named.model or named.name):
+    if not named.model_name:
         raise bad_request('The body must be like {"model": "NAME"}.', "model")
-    return named.model or named.name
+    return named
 
 
 def _json(value: object) -> Response:

@@ -12,8 +12,9 @@ from itertools import count
 from starlette.routing import Match
 from starlette.types import Receive, Scope, Send
 
+from ..config import Rights
 from ..dialects import ROUTES, Dialect, dialect_of
-from ..errors import HostlerError, shutting_down
+from ..errors import HostlerError, bad_request, shutting_down
 from ..relay import Sender
 from ..upstream import feed
 from .admin import Admin
@@ -21,19 +22,23 @@ from .bodies import Bodies, Body
 from .endpoint import Endpoint, unexpected_error
 from .feed import Feeds
 from .guards import Guards, peer_of, preflight_headers, read_via, with_cors
+from .refusals import Refusals
 from .responder import Responder, send_whole
 
 _PLAIN_ID = re.compile(rb"[\w.:-]{1,128}")  # A client's request id is used only if it is safe in a header or a log.
 # A base URL may lack /v1. These are the starts of the paths that belong under it.
 _WITHOUT_V1 = ("/chat/completions", "/completions", "/embeddings", "/rerank", "/responses", "/models", "/audio/")
+_PRODUCT = re.compile(rb"[!-~]{0,64}")  # The first word of a User-Agent, such as claude-cli/2.1.
 _MAX_QUOTED_PATH = 200  # An error quotes at most this many characters of a path.
+_NOBODY = Rights(models=(), is_admin=False)
 
 
 class App:
     """Runs the guards on a request, and then gives it to the endpoint, if it needs a worker, or to an admin route."""
 
-    def __init__(self, guards: Guards, endpoint: Endpoint, admin: Admin, feeds: Feeds) -> None:
+    def __init__(self, guards: Guards, endpoint: Endpoint, admin: Admin, feeds: Feeds, refusals: Refusals) -> None:
         self.guards = guards
+        self.refusals = refusals
         self._endpoint = endpoint
         self._admin = admin
         self._feeds = feeds
@@ -53,6 +58,7 @@ class App:
         request_id = given_id.decode() if given_id and _PLAIN_ID.fullmatch(given_id) else next(self._request_ids)
         dialect = dialect_of(path, headers)
         route = ROUTES.get(path)
+        rights = Rights(name=f"machine:{guest}", is_admin=False) if guest else _NOBODY
         try:
             if not guest:
                 self.guards.check_source(headers)
@@ -64,22 +70,25 @@ class App:
                     return
             via = read_via(headers[b"via"]) if b"via" in headers else ""
             if not guest:
-                self.guards.check_key(path, headers)
+                rights = self.guards.check_key(path, headers)
             peer = peer_of(headers) or guest
             if path == feed.PATH:
-                await self._feeds.serve(peer, receive, send, lambda: self.guards.has_valid_key(headers))
+                await self._feeds.serve(peer, receive, send, lambda: self.guards.rights_of(headers))
                 return
             announced_bytes = int(headers.get(b"content-length", 0))
             with Body(self._bodies, receive, announced_bytes, headers.get(b"content-type", b"")) as body:
                 if route is None:
-                    await self._serve_admin(dialect, {**scope, "body": body, "peer": peer}, receive, send)
+                    await self._serve_admin(
+                        dialect, {**scope, "body": body, "peer": peer, "rights": rights}, receive, send
+                    )
                     return
                 _check_transport(path, method, headers)
-                saves_cache = headers.get(b"x-hostler-cache") != b"no-save"
-                variant_id = headers.get(b"x-hostler-variant", b"").decode("latin-1")
-                sender = Sender(request_id, via, saves_cache, peer, variant_id)
-                await self._endpoint.serve(route, sender, Responder(send, dialect, request_id), body)
+                sender = _sender(request_id, via, peer, rights, headers)
+                failure = await self._endpoint.serve(route, sender, Responder(send, dialect, request_id), body)
+            if failure:
+                self.refusals.note(failure, rights.name, scope)
         except HostlerError as error:
+            self.refusals.note(error, rights.name, scope)
             await Responder(send, dialect, request_id).fail(error)
         except asyncio.CancelledError:
             await Responder(send, dialect, request_id).fail(shutting_down())
@@ -99,6 +108,24 @@ class App:
                 # The path matches and the method doesn't. Of GET and HEAD, `min` names GET.
                 raise _wrong_method(path, min(route.methods or ()))
         raise _not_found(path, dialect)
+
+
+def _sender(request_id: str, via: str, peer: str, rights: Rights, headers: Mapping[bytes, bytes]) -> Sender:
+    priority = headers.get(b"x-hostler-priority", b"interactive").strip().lower()
+    if priority not in (b"interactive", b"background"):
+        raise bad_request("The header X-Hostler-Priority must be `background` or `interactive`.")
+    product = _PRODUCT.match(headers.get(b"user-agent", b""))
+    return Sender(
+        request_id,
+        via,
+        saves_cache=headers.get(b"x-hostler-cache") != b"no-save",
+        peer=peer,
+        variant_id=headers.get(b"x-hostler-variant", b"").decode("latin-1"),
+        rights=rights,
+        # A client can lower its key's priority, and never raise it.
+        is_background=rights.is_background or priority == b"background",
+        client=product[0].decode() if product else "",
+    )
 
 
 def _check_transport(path: str, method: str, headers: Mapping[bytes, bytes]) -> None:

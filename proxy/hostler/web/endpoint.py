@@ -20,6 +20,7 @@ from ..errors import HostlerError, internal_error, out_of_descriptors, shutting_
 from ..offload import offload
 from ..records import Listener
 from ..relay import Call, Count, Load, Meter, OpenMeters, Relay, Sender
+from ..relay.quotes import message_for_record
 from .bodies import Body
 from .responder import Responder
 
@@ -27,6 +28,8 @@ log = logging.getLogger("hostler")
 
 _HEARTBEAT_SECONDS = 10
 _UNWATCHED_SECONDS = 0.02
+_LONGEST_NAME = 200
+_FLEX = msgspec.Raw(b'"flex"')
 
 
 class Endpoint:
@@ -36,17 +39,24 @@ class Endpoint:
         self._relay = relay
         self._listeners = listeners
 
-    async def serve(self, route: Route | FormRoute, sender: Sender, responder: Responder, body: Body) -> None:
-        meter = Meter(route.api, sender.request_id, sender.peer)
+    async def serve(
+        self, route: Route | FormRoute, sender: Sender, responder: Responder, body: Body
+    ) -> HostlerError | None:
+        """Answers a request, and returns the error that it ended in, if any."""
+        meter = Meter(route.api, sender)
         self.open_meters.add(meter)
         watcher = _ClientWatcher(body.receive, responder, self.settings.heartbeat_after)
         failure = None
+        call = None
         try:
             call, new_writer = await _receive_call(route, body)
             responder.use_writer(new_writer, call.attachments if isinstance(call, Request) else ())
+            meter.asked_name = (call.request if isinstance(call, Count) else call).model[:_LONGEST_NAME]
             with watcher:
                 call = await self._with_preset(call, sender, meter)
-                await self._relay.run(call, sender, responder, meter)
+                if isinstance(call, Request) and call.other.get("service_tier") == _FLEX:
+                    meter.sender = msgspec.structs.replace(sender, is_background=True)
+                await self._relay.run(call, meter.sender, responder, meter)
         except HostlerError as error:
             # The copy has no traceback, which would refer back to this frame and keep the request in memory.
             failure = replace(error)
@@ -56,11 +66,17 @@ class Endpoint:
         except Exception:
             failure = unexpected_error(sender.request_id)
         self.open_meters.remove(meter)
-        record = meter.record(failure, watcher.client_left)
+        message = None
+        if failure:
+            # A client may have put its key in the place of the model's name.
+            meter.asked_name = self.settings.redact(meter.asked_name)
+            message = self.settings.redact(message_for_record(failure, call if isinstance(call, Request) else None))
+        record = meter.record(failure, watcher.client_left, message)
         for listener in self._listeners:
             listener(record)
         if failure:
             await responder.fail(failure)
+        return failure
 
     async def _with_preset(self, call: Call, sender: Sender, meter: Meter) -> Call:
         if isinstance(call, Load):

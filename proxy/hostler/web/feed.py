@@ -10,6 +10,7 @@ from starlette.types import Receive, Send
 from hostler_backends.engines.engine import Engine
 
 from ..catalog import Catalog
+from ..config import Rights
 from ..fleet import Fleet, State
 from ..fleet.costs import eviction_seconds, load_seconds
 from ..fleet.states import WorkerGroup
@@ -37,23 +38,20 @@ class Feeds:
         self._is_closing = True
         self._fleet.changed.set()
 
-    async def serve(
-        self, peer: str, receive: Receive, send: Send, is_allowed: Callable[[], bool] = lambda: True
-    ) -> None:
+    async def serve(self, peer: str, receive: Receive, send: Send, rights_now: Callable[[], Rights | None]) -> None:
         """Sends the feed to the Hostler that has this name in its Via header, until it leaves or loses its right."""
         await self._inventory.opened.wait()
         await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
         leaving = asyncio.create_task(_wait_for_disconnect(receive))
-        catalog = None
-        addresses = None
+        offered = None
         try:
-            while not (leaving.done() or self._is_closing) and is_allowed():
+            while not (leaving.done() or self._is_closing) and (rights := rights_now()):
                 changes = self._fleet.changes
-                events = encode_event(self._report(self._inventory.catalog, peer))
-                if catalog is not self._inventory.catalog or addresses != self.addresses:
-                    catalog = self._inventory.catalog
-                    addresses = self.addresses
-                    events += encode_event(Offer(_offered(catalog), addresses))
+                catalog = self._inventory.catalog.for_key(rights)
+                events = encode_event(self._report(catalog, peer))
+                if offered != (self._inventory.catalog, self.addresses, rights):
+                    offered = (self._inventory.catalog, self.addresses, rights)
+                    events += encode_event(Offer(_offered(catalog), self.addresses))
                 await send({"type": "http.response.body", "body": events, "more_body": True})
                 await asyncio.sleep(_LEAST_GAP_SECONDS)
                 if changes == self._fleet.changes and not self._is_closing:
@@ -72,12 +70,14 @@ class Feeds:
         now = time.monotonic()
         workers = self._fleet.workers.values()
         neighbours = sum(1 for worker in workers for grant in worker.grants if grant.peer != peer and worker.pid)
-        queued = [waiter.group for waiter in self._fleet.waiters if waiter.ticket.peer != peer]
+        # Background work makes way, so it is left out of what a newcomer would have to wait for.
+        waiters = [waiter for waiter in self._fleet.waiters if not waiter.ticket.background]
+        queued = [waiter.group for waiter in waiters if waiter.ticket.peer != peer]
         states = {}
         for group in self._fleet.groups_of(catalog.variants):
             if not group.variant.is_on_hostler:
                 states[group.variant.id] = self._state_of(group, peer, neighbours, queued.count(group), now)
-        progress = {meter.request_id: meter.progress() for meter in self._meters if meter.peer == peer}
+        progress = {meter.sender.request_id: meter.progress() for meter in self._meters if meter.sender.peer == peer}
         return Report(states, progress)
 
     def _state_of(self, group: WorkerGroup, peer: str, neighbours: int, queued: int, now: float) -> FarState:
@@ -88,6 +88,7 @@ class Feeds:
         memory_wait, reload = (0.0, 0.0) if serving or starting else eviction_seconds(self._fleet.snapshot, group, now)
         load = load_seconds(group) - (now - starting[0].started_at if starting else 0)
         grants = [grant for worker in serving for grant in worker.grants if grant.peer != peer]
+        grants = [grant for grant in grants if not grant.may_be_paused(now)]
         return FarState(
             slots=concurrency and concurrency * (variant.settings.replicas if variant.managed else 1),
             is_loaded=bool(serving),

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from starlette.types import Message, Send
 
-from ..config import Settings
+from ..config import ALL_RIGHTS, Rights, Settings
 from ..errors import Culprit, HostlerError
 from ..upstream.client import SELF
 from . import page
@@ -31,7 +31,7 @@ class Guards:
         hosts = (*_own_host_names(), settings.listen.host, *settings.allowed_hosts)
         self._host_patterns = [_host_name(host) for host in hosts]
         self._origin_patterns = [origin.lower() for origin in settings.allowed_origins]
-        self._keys = [key.encode() for key in settings.api_keys]
+        self._keys = {key.encode(): rights for key, rights in settings.rights.items()}
 
     def check_source(self, headers: Mapping[bytes, bytes]) -> None:
         """Refuses a request whose Host or Origin is not allowed.
@@ -49,25 +49,27 @@ class Guards:
             message = f"The origin {origin[:200]!r} is not allowed. If it is yours, add it to `allowed_origins`."
             raise HostlerError(403, "origin_not_allowed", message)
 
-    def check_key(self, path: str, headers: Mapping[bytes, bytes]) -> None:
-        """Refuses a request that needs a key, and has no valid one as its bearer token or its `x-api-key`."""
-        if path not in _NO_KEY_NEEDED and not self.has_valid_key(headers):
+    def check_key(self, path: str, headers: Mapping[bytes, bytes]) -> Rights:
+        """Returns a request's rights. It refuses one that needs a key, and has no valid one."""
+        rights = ALL_RIGHTS if path in _NO_KEY_NEEDED else self.rights_of(headers)
+        if rights is None:
             message = "A valid key is needed. Send one of `api_keys` as `Authorization: Bearer KEY` or `x-api-key`."
             raise HostlerError(401, "invalid_api_key", message)
+        return rights
 
-    def has_valid_key(self, headers: Mapping[bytes, bytes]) -> bool:
+    def rights_of(self, headers: Mapping[bytes, bytes]) -> Rights | None:
+        """Returns the rights of a request's bearer token, or else of its `x-api-key`."""
         if not self._keys:
-            return True
+            return ALL_RIGHTS
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         bearer_token = token.strip() if scheme.lower() == b"bearer" else b""
-        api_key = headers.get(b"x-api-key", b"")
         # Every comparison is made, even after a match, so that the time taken says nothing about the keys.
-        valid = False
-        for key in self._keys:
-            for offered in (bearer_token, api_key):
+        found = None
+        for offered in (headers.get(b"x-api-key", b""), bearer_token):
+            for key, rights in self._keys.items():
                 if hmac.compare_digest(key, offered):
-                    valid = True
-        return valid
+                    found = rights
+        return found
 
     def _is_allowed_host(self, host: str) -> bool:
         """Whether a Host header is allowed. Any IP address is, because DNS rebinding needs a name."""

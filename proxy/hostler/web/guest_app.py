@@ -1,8 +1,11 @@
 """The ASGI application on the port for paired machines. They may use this machine's models, and nothing else."""
 
+from functools import partial
+
 import msgspec
 from starlette.types import Receive, Scope, Send
 
+from ..config import Rights
 from ..dialects import DEFAULT
 from ..dialects.body import read_as
 from ..errors import HostlerError
@@ -38,13 +41,17 @@ class GuestApp:
             elif guest is None:
                 raise HostlerError(401, "invalid_api_key", "This port is only for paired machines. See `hostler pair`.")
             elif path == feed.PATH:
-                await self._feeds.serve(peer_of(headers), receive, send, lambda: bool(self._guests.guest_with(key)))
+                await self._feeds.serve(peer_of(headers), receive, send, partial(self._rights_of, key))
             elif path in _ALLOWED_PATHS:
                 await self._app(scope, receive, send, guest=guest.name)
             else:
                 raise HostlerError(403, "not_allowed", "A paired machine may use this one's models, and nothing else.")
         except HostlerError as error:
+            self._app.refusals.note(error, f"machine:{guest.name}" if guest else "", scope)
             await Responder(send, DEFAULT, "pairing").fail(error)
+
+    def _rights_of(self, key: str) -> Rights | None:
+        return Rights(is_admin=False) if self._guests.guest_with(key) else None
 
     async def _join(self, announced_bytes: int, receive: Receive, send: Send) -> None:
         # Anybody on the network can send this, so it doesn't count towards the total that requests share.

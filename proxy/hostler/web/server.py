@@ -14,10 +14,11 @@ from ..budget import Budget
 from ..catalog import Catalog
 from ..config import Settings
 from ..fleet import Fleet
+from ..history import History
 from ..inventory import Inventory
 from ..metrics import Metrics
 from ..output import output
-from ..records import RecentRequests, log_request
+from ..records import log_request
 from ..relay import Relay
 from ..service.host import Host
 from ..speeds import results_file, stored_speeds
@@ -29,7 +30,9 @@ from .guards import Guards
 from .guest_app import GuestApp
 from .guests import Guests
 from .protocol import LimitedProtocol
+from .refusals import Refusals
 from .reload import Reloader
+from .requests import Requests
 
 log = logging.getLogger("hostler")
 
@@ -53,12 +56,13 @@ async def serve(
     except (OSError, ValueError) as error:
         log.warning("%s is ignored: %s", results_file(), error)
     inventory = Inventory(settings, budget, fleet)
-    metrics.watch(fleet, inventory.servers.machines)
-    recent = RecentRequests()
-    endpoint = Endpoint(Relay(inventory, fleet), (metrics.request_finished, recent.add, log_request), settings)
+    history = History(settings.history)
+    metrics.watch(fleet, inventory.servers.machines, lambda: history.dropped)
+    endpoint = Endpoint(Relay(inventory, fleet), (metrics.request_finished, history.add, log_request), settings)
     feeds = Feeds(inventory, fleet, endpoint.open_meters)
     guests = Guests(settings.pair_listen, inventory, feeds)
-    app = App(Guards(settings), endpoint, Admin(inventory, fleet, metrics, recent, reloader, guests), feeds)
+    admin = Admin(inventory, fleet, metrics, Requests(history, endpoint.open_meters, fleet), reloader, guests)
+    app = App(Guards(settings), endpoint, admin, feeds, Refusals(metrics))
     server = _Server(app, settings, host, fleet, on_drain=feeds.close)
     guests.new_connection = partial(server.connection_for, GuestApp(app, guests, feeds))
     loop = asyncio.get_running_loop()
@@ -70,6 +74,7 @@ async def serve(
         app.guards = Guards(new)
         endpoint.settings = new
         server.settings = new
+        history.max_age = new.history
         guests.address = new.pair_listen
         await inventory.adopt(new, Budget.of(new.memory, budget.machine))
         await fleet.saved_caches.trim()
@@ -86,12 +91,15 @@ async def serve(
     try:
         async with asyncio.TaskGroup() as tasks:
             opening = tasks.create_task(open_inventory())
+            keeping_history = tasks.create_task(history.run())
             await server.serve(sockets)
             opening.cancel()
+            keeping_history.cancel()
     finally:
         await server.end_requests()
         await inventory.close()
         await fleet.close()
+        await history.close()
 
 
 class _Server(uvicorn.Server):

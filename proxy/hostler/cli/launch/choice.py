@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from ...logs import printable
-from .. import CommandError
+from .. import CommandError, NotAllowed
 from ..remote import Remote
 from .agents import Agent, Target, model_path
 
@@ -24,7 +25,9 @@ def choose_model(remote: Remote, agent: Agent) -> str:
         raise CommandError(f"Hostler has no model that can {_need(agent)}, which {agent.name} needs. {fix}")
     if len(names) == 1:
         return str(names[0])
-    workers = remote.call("GET", "/hostler/status")["workers"]
+    workers = []
+    with suppress(NotAllowed):
+        workers = remote.call("GET", "/hostler/status")["workers"]
     loaded = {worker["model"] for worker in workers if worker["loaded"] and worker["model"] in names}
     if len(loaded) == 1:
         return str(loaded.pop())
@@ -51,7 +54,7 @@ def describe_model(remote: Remote, agent: Agent, name: str) -> Target:
     capabilities = _capabilities(remote, entry)
     if not entry["formats"]:
         # None of its variants can be served. So this starts nothing, and is refused with the reason.
-        remote.call("POST", "/hostler/load", {"model": name})
+        _load(remote, name)
     if agent.needs not in capabilities:
         raise CommandError(f"{name} can't {_need(agent)}, which {agent.name} needs. Name another model with --model.")
     return Target(
@@ -98,4 +101,9 @@ def load_model(remote: Remote, name: str) -> None:
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         progress.add_task(description, total=None)
-        remote.call("POST", "/hostler/load", {"model": name}, timeout=None)
+        _load(remote, name)
+
+
+def _load(remote: Remote, name: str) -> None:
+    """Loads a model by Ollama's empty prompt, which any key that may use the model may send."""
+    remote.call("POST", "/api/generate", {"model": name, "stream": False}, timeout=None)

@@ -133,6 +133,7 @@ class _Body(Struct):
     conversation: Any = None
     prompt: Any = None
     background: bool = False
+    service_tier: str | None = None
 
 
 def read_response(data: bytes) -> Parsed:
@@ -166,6 +167,7 @@ def _chat_fields(body: _Body) -> Json:
         raise bad_request("`max_output_tokens` must be at least 1. Leave it out for no limit.", "max_output_tokens")
     fields: Json = {
         "model": body.model,
+        "service_tier": "flex" if body.service_tier == "flex" else None,
         "temperature": body.temperature,
         "top_p": body.top_p,
         "max_tokens": body.max_output_tokens,
