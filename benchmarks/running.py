@@ -67,14 +67,14 @@ def answers(port: int, path: str, **request) -> Callable[[], bool]:
 
 
 @contextmanager
-def hostler(**config) -> Iterator[httpx.Client]:
-    """Runs Hostler with these settings and no saved state, and yields an HTTP client for it."""
+def hostler(state: Path | None = None, **config) -> Iterator[httpx.Client]:
+    """Runs Hostler with these settings and no saved caches, and yields an HTTP client for it."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "config.yaml")
         file.write_text(json.dumps({"listen": f"127.0.0.1:{port}", "discover": False, **config}))
         command = [sys.executable, "-m", "hostler", "serve", "--config", file]
-        env = os.environ | {"XDG_CACHE_HOME": folder, "XDG_STATE_HOME": folder}
+        env = os.environ | {"XDG_CACHE_HOME": folder, "XDG_STATE_HOME": str(state or folder)}
         with running(command, answers(port, "/health"), env=env), client(port, keep_alive=True) as http:
             yield http
 

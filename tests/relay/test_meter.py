@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from hostler.fleet import Grant
+from hostler.fleet import Estimate, Grant
 from hostler.metrics import Metrics
-from hostler.records import RecentRequests
+from hostler.records import as_json
+from hostler.relay import Sender
 from hostler.relay import meter as module
 from hostler_backends.protocol.chunks import read_chunk, read_members
 from support.scheduling import group
@@ -29,7 +30,7 @@ def piece(delta, finish=None, tokens=None):
 def grant(**times):
     (worker,) = group("w", 0).workers
     vars(worker).update(times)
-    return Grant(worker, "a reason")
+    return Grant(worker, "a reason", Estimate(), 0, "")
 
 
 def metric_lines(record):
@@ -41,9 +42,9 @@ def metric_lines(record):
 @pytest.mark.parametrize("output", ["content", "reasoning_content", "tool_calls"])
 @pytest.mark.parametrize(("tokens", "speed"), [(3, 2 / 4), (4, 3 / 5)], ids=["cut at the limit", "a silent last token"])
 def test_time_to_first_token_and_speed(clock, output, tokens, speed):
-    meter = module.Meter("chat", "id")
+    meter = module.Meter("chat", Sender("id"))
     clock.now = 101
-    meter.begin_try(grant(), asked_at=100, resumes=False)
+    meter.begin_try(grant(), resumes=False)
     word = piece({output: "x"})
     arrivals = {101: piece({"role": "assistant"}), 103: word, 105: word, 107: word, 108: piece({}, "stop", tokens)}
     for now, chunk in arrivals.items():
@@ -55,21 +56,40 @@ def test_time_to_first_token_and_speed(clock, output, tokens, speed):
 
 
 def test_the_phases_add_up_to_the_whole(clock):
-    meter = module.Meter("chat", "id")
+    meter = module.Meter("chat", Sender("id"))
     clock.now = 110
-    meter.begin_try(grant(started_at=103, ready_at=109), asked_at=100, resumes=False)
+    meter.begin_try(grant(started_at=103, ready_at=109), resumes=False)
     clock.now = 112
     meter.observe([piece({"content": "x"})])
     clock.now = 117
-    recent = RecentRequests()
-    recent.add(meter.record(None))
-    assert recent.as_json()[0]["seconds"] == {"queue": 4, "load": 6, "prefill": 2, "decode": 5}
+    assert as_json(meter.record(None))["seconds"] == {"queue": 4, "load": 6, "prefill": 2, "decode": 5}
 
 
 def test_each_further_try_counts_as_a_retry_or_a_resume(clock):
-    meter = module.Meter("chat", "id")
+    meter = module.Meter("chat", Sender("id"))
     for resumes in (False, False, True, True):
-        meter.begin_try(grant(), asked_at=100, resumes=resumes)
+        meter.end_try("worker_failed")
+        meter.begin_try(grant(), resumes=resumes)
     lines = metric_lines(meter.record(None))
     assert 'hostler_retries_total{format="gguf",model=""} 1.0' in lines
     assert 'hostler_resumes_total{format="gguf",model=""} 2.0' in lines
+
+
+def test_each_try_has_its_own_phases_and_they_add_up_to_the_whole(clock):
+    meter = module.Meter("chat", Sender("id"))
+    meter.begin_try(grant(), resumes=False)
+    clock.now = 101
+    meter.observe([piece({"content": "x"})])
+    clock.now = 223
+    meter.end_try("worker_failed")
+    clock.now = 230
+    meter.begin_try(grant(started_at=225, ready_at=230), resumes=True)
+    clock.now = 231
+    meter.observe([piece({"content": "x"})])
+    clock.now = 234
+    record = as_json(meter.record(None))
+    assert [(each["outcome"], *each["seconds"].values()) for each in record["attempts"]] == [
+        ("worker_failed", 0, 0, 1, 122),
+        ("ok", 2, 5, 1, 3),
+    ]
+    assert record["seconds"] == {"queue": 2, "load": 5, "prefill": 2, "decode": 125}

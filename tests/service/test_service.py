@@ -129,7 +129,8 @@ def test_an_installed_service_serves_with_only_what_was_recorded(lab, env, manag
         manager
     ]
     stops = {"systemd": ([], ["disable"]), "launchd": (["bootout"], ["bootout"])}[manager]
-    assert [verb for verb in verbs if verb not in ("show", "print")] == [*starts, *stops[0], *starts, *stops[1]]
+    restarts = [verb for verb in starts if verb != "enable"]
+    assert [verb for verb in verbs if verb not in ("show", "print")] == [*starts, *stops[0], *restarts, *stops[1]]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="systemd is Linux's")

@@ -172,6 +172,9 @@ class Hostler:
     def status(self):
         return self.http.get("/hostler/status").json()
 
+    def requests(self, **filters):
+        return self.http.get("/hostler/requests", params=filters).json()["requests"]
+
     def workers(self, state=None):
         return [worker for worker in self.status()["workers"] if state in (None, worker["state"])]
 

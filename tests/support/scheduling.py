@@ -1,7 +1,7 @@
 """Builds the scheduler's inputs, and puts its decisions into words."""
 
 from hostler.config import ServerSettings, VariantSettings
-from hostler.fleet.actions import Admit, Drain, Predict, Regret, Reject, Start, Stop, Wake
+from hostler.fleet.actions import Admit, Drain, Pause, Predict, Regret, Reject, Start, Stop, Wake
 from hostler.fleet.draft import Snapshot
 from hostler.fleet.scheduler import plan
 from hostler.fleet.states import State, Worker, WorkerGroup
@@ -59,6 +59,8 @@ def decide(waiters, *groups, now=NOW):
                 return f"{waiters.index(who)} to {grant.worker.id}"
             case Reject(who, error):
                 return f"{waiters.index(who)} gets {error.code}"
+            case Pause(grant):
+                return f"pause {grant.reason}"
             case Start(which):
                 return f"start {which.variant.model}"
             case Drain(worker):

@@ -181,7 +181,7 @@ class Value:
             key = replace(self, node=key_node, line=key_node.start_mark.line + 1)
             name = key.literal()
             # Without its colon and space, an API key becomes part of the name, which other errors would print.
-            if secret := re.match(r"(api_keys?)\W", name):
+            if secret := re.match(r"(api_keys?|key(?=[:=]))\W", name):
                 key.fail(f"`{secret[1]}` needs a colon and a space before its value.")
             # Between { and }, a value whose key was left out is read as a key, and it may be an API key.
             has_colon = ":" in str(node.start_mark.buffer)[key_node.end_mark.index : node.start_mark.index]
