@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 BIN := .venv/bin
 INSTALL := "$(UV)" pip install --python $(BIN)/python --constraints constraints.txt --compile-bytecode
 
-.PHONY: run test test-fast test-agents test-media test-llama-cpp fuzz lint bench bench-models bench-caches bench-holdups bench-machines chaos chaos-engines constraints
+.PHONY: run test test-fast test-agents test-media test-llama-cpp test-systemd fuzz lint bench bench-models bench-caches bench-holdups bench-machines bench-background bench-history chaos chaos-engines constraints
 
 run: .venv/.run  ## Serve a small real model; ARGS="--listen localhost:8000" adds to the command
 	@exec $(BIN)/hostler serve $(MODEL) $(ARGS)
@@ -24,6 +24,9 @@ test-llama-cpp: .venv/.test  ## llama.cpp's own server tests, bare and through H
 
 test-media: .venv/.test  ## SmolVLM names a colour, and Whisper transcribes; needs espeak-ng, and minutes on a CPU
 	HOSTLER_TEST_MEDIA=1 $(BIN)/pytest tests/real/test_media_models.py $(ARGS)
+
+test-systemd: .venv/.test  ## The service's whole life under the real systemd, in a QEMU guest; needs root on Debian
+	tests/systemd/run $(BIN)
 
 fuzz: .venv/.dev  ## The property tests, with fresh seeds and more examples
 	$(BIN)/pytest -m hypothesis --hypothesis-profile=fuzz $(ARGS)
@@ -58,6 +61,12 @@ bench-holdups: .venv/.test  ## How long a heavy request holds up another stream;
 bench-machines: .venv/.dev .tools/peers/.done  ## Placement on two machines, beside smg and vllm-router, and on 50
 	PYTHONPATH=tests $(BIN)/python benchmarks/machines.py --peers .tools/peers/bin $(ARGS)
 	PYTHONPATH=tests $(BIN)/python benchmarks/many_machines.py
+
+bench-background: .venv/.test  ## A question among background replies, beside a bare llama-server, which must be on PATH
+	PYTHONPATH=tests $(BIN)/python benchmarks/background.py $(ARGS)
+
+bench-history: .venv/.dev  ## Pages of a history of a million requests
+	PYTHONPATH=tests $(BIN)/python benchmarks/history.py
 
 chaos-engines: .venv/.test  ## 2,000 requests to real engines under random faults; needs llama-server on PATH
 	PYTHONPATH=tests $(BIN)/python benchmarks/engine_chaos.py $(ARGS)

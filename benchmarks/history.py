@@ -1,4 +1,4 @@
-"""How long a page of a history of a million requests takes, and what keeping one costs the proxy. Exits 1 on a miss."""
+"""How long a page of a history of a million requests takes. Exits 1 on a miss."""
 
 import os
 import random

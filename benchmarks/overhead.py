@@ -45,7 +45,7 @@ async def measure(metric: str, proxy: Proxy, engine_port: int) -> float:
                 proxy, engine_port, Workload(clients=1, requests_each=50, tokens=4, messages=201)
             )
         case "request_us":
-            return await cpu_per_request_us(proxy, Workload(clients=16, requests_each=100, tokens=16, stream=False))
+            return await cpu_per_request_us(proxy, Workload(clients=16, requests_each=300, tokens=16, stream=False))
         case "token_us":
             return await cpu_per_token_us(proxy, Workload(clients=64, requests_each=1, tokens=300, gap_ms=10))
         case _:

@@ -12,10 +12,9 @@ TOKENS = 1200
 
 
 @pytest.mark.parametrize("engine", real.CHAT_ENGINES)
-@pytest.mark.parametrize("shape", [{"parallel": 1}], ids=["every slot"])
-def test_a_paused_reply_is_restored_and_whole(lab, later, engine, shape):
+def test_a_paused_reply_is_restored_and_whole(lab, later, engine):
     args = [*real.ON_ONE_THREAD[engine], *real.IN_FLOAT32[engine]]
-    variant = real.miniature_variant("FAMILY", engine, context=2048, speculate="off", args=args, **shape)
+    variant = real.miniature_variant("Llama-3.1-8B", engine, context=2048, speculate="off", args=args, parallel=1)
     hostler = lab.hostler(models={"m": variant})
     fields = {"messages": STORY, "temperature": 0, "max_tokens": TOKENS}
     reply = later(hostler.chat, **fields, service_tier="flex")
@@ -31,7 +30,7 @@ def test_a_paused_reply_is_restored_and_whole(lab, later, engine, shape):
 
 def test_a_reply_that_fills_the_shared_context_makes_room(lab, later):
     args = [*real.ON_ONE_THREAD["llama-server"], *real.IN_FLOAT32["llama-server"]]
-    hostler = lab.hostler(models={"m": real.miniature_variant("FAMILY", "llama-server", context=2048, args=args)})
+    hostler = lab.hostler(models={"m": real.miniature_variant("Llama-3.1-8B", "llama-server", context=2048, args=args)})
     reply = later(hostler.chat, messages=STORY, temperature=0, max_tokens=TOKENS, service_tier="flex")
     wait_until(lambda: any(each["output_chunks"] for each in hostler.http.get("/hostler/requests").json()["running"]))
     assert hostler.chat(messages=[{"role": "user", "content": "x" * 1600}], max_tokens=4).is_success
