@@ -21,6 +21,9 @@ saved_caches: 10GiB
 # ${NAME} reads the environment. Quote it inside [ ] or { }.
 #-api_keys: ["${HOSTLER_KEY}"]
 
+# How long the records of requests are kept. They hold no prompt or reply.
+history: 30d
+
 # Any variant setting can stand here. A model's value overrides it, and a variant's own overrides both.
 defaults:
   idle_unload: 15m

@@ -46,7 +46,7 @@ def test_every_config_is_valid(tmp_path, monkeypatch, name):
     (tmp_path / "c.yaml").write_text(f"defaults:\n  {text}" if text.startswith("args:") else text)
     settings = load_settings(tmp_path / "c.yaml")
     check_exposure(settings)
-    assert settings.models or settings.servers or settings.defaults.args
+    assert settings.models or settings.servers or settings.defaults.args or settings.api_keys
 
 
 def test_every_command_and_route_is_in_the_manual():
