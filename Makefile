@@ -19,7 +19,7 @@ test-agents: .venv/.dev  ## Claude Code, Codex, opencode and Aider on a scripted
 	agents=$$(.ci/install-agents "$(UV)") && HOSTLER_TEST_AGENTS="$$agents" $(BIN)/pytest tests/coding_agents -n 2 $(ARGS)
 
 test-llama-cpp: .venv/.test  ## llama.cpp's own server tests, bare and through Hostler; needs $LLAMA_CPP_SOURCE
-	$(INSTALL) --quiet wget
+	$(INSTALL) --quiet requests wget
 	PYTHONPATH=tests $(BIN)/python benchmarks/llama_cpp_suite.py
 
 test-media: .venv/.test  ## SmolVLM names a colour, and Whisper transcribes; needs espeak-ng, and minutes on a CPU

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -26,6 +27,16 @@ class Background:
 
     def may_be_paused(self, now: float) -> bool:
         return now >= self.turn_ends_at and self.loses_nothing is not None and self.loses_nothing()
+
+    @contextmanager
+    def running(self, loses_nothing: Callable[[], bool]) -> Iterator[None]:
+        """Surrounds a try that can be paused whenever `loses_nothing()`."""
+        self.loses_nothing = loses_nothing
+        try:
+            yield
+        finally:
+            self.loses_nothing = None
+            self.is_asked = False
 
     def begin_turn(self) -> None:
         """Keeps it from being paused for a while, so that a request that has waited long gets something done."""

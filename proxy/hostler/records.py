@@ -34,6 +34,7 @@ class Try(Struct, frozen=True):
     estimate: Estimate  # What the scheduler expected of it.
     seconds: Phases
     outcome: str  # It is `ok`, `paused`, `cancelled`, or an error's code.
+    cached_tokens: int | None = None  # Of its own prompt, which includes the reply so far if it resumes.
 
 
 class Tokens(Struct, frozen=True):
@@ -123,6 +124,7 @@ def _try_as_json(each: Try) -> dict[str, Any]:
         "reason": each.reason,
         "resumes": each.resumes,
         "outcome": each.outcome,
+        "cached_tokens": each.cached_tokens,
         "seconds": asdict(each.seconds),
     }
 

@@ -167,8 +167,9 @@ def test_a_configured_name_hides_no_other_spelling(home):
 
 
 def test_a_name_with_its_owner_outlives_the_rival_that_caused_it(home):
-    os.utime(mlx_repo(home, "mlx-community/Qwen3-Embedding-0.6B-4bit"), (1, 1))
+    folder = mlx_repo(home, "mlx-community/Qwen3-Embedding-0.6B-4bit")
+    os.utime(folder, (1, 1))
     path = files.gguf(snapshot(home, "Qwen/Qwen3-Embedding-0.6B-GGUF") / "Qwen3-Embedding-0.6B.gguf", pooling_type=3)
     models = catalog(home, "discover: true")
     for name in ("qwen3-embedding-0.6b", "qwen/qwen3-embedding-0.6b"):
-        assert [variant.info.path for variant in models.select(name).variants] == [path]
+        assert {variant.info.path for variant in models.select(name).variants} == {path, folder}

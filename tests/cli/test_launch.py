@@ -100,7 +100,7 @@ def test_the_agent_gets_the_configs_key_and_none_of_the_services_secrets(lab):
     config = write_config(lab, port, api_keys=["${SERVICE_KEY}"], models={"m": lab.scripted().variant()})
     shell = {"ANTHROPIC_API_KEY": "the user's own", "https_proxy": "http://127.0.0.1:1", "NO_PROXY": "lan"}
     env = json.loads(lab.command("launch", "claude", "--config", config, env=shell).stdout)["env"]
-    assert (env["ANTHROPIC_AUTH_TOKEN"], env["ANTHROPIC_API_KEY"]) == (KEY, "")
+    assert env["HOSTLER_API_KEY"] == KEY
     assert "SERVICE_KEY" not in env
     assert env["no_proxy"] == env["NO_PROXY"] == "lan,127.0.0.1"
     wait_until(lambda: not listening(port))

@@ -101,19 +101,12 @@ def test_a_request_never_downloads_what_is_not_in_the_config(lab):
     assert hub.asked == []
 
 
-@pytest.mark.parametrize(
-    ("name", "config", "reason"),
-    [
-        ("whisper", {"architectures": ["WhisperModel"], "is_encoder_decoder": True}, "It is not a language model"),
-        ("MiniLM", {"architectures": ["BertModel"]}, "It can only embed"),
-        ("Qwen3-Embedding-0.6B-4bit", {}, "It can only embed"),
-    ],
-)
-def test_what_no_engine_runs_is_refused_by_its_config(lab, name, config, reason):
-    hub = Hub(lab.stack, {f"a/{name}": repo_of(files.mlx(lab.folder / "m", **config))})
-    result = lab.command("pull", f"a/{name}", env=hub.env)
+def test_what_no_engine_runs_is_refused_by_its_config(lab):
+    model = files.mlx(lab.folder / "m", architectures=["T5Model"], is_encoder_decoder=True)
+    hub = Hub(lab.stack, {"a/t5": repo_of(model)})
+    result = lab.command("pull", "a/t5", env=hub.env)
     assert (result.returncode, "model.safetensors" in hub.sent_bytes) == (1, False)
-    assert f"a/{name} was not downloaded. {reason}" in result.stderr
+    assert "a/t5 was not downloaded. It is not a language model" in result.stderr
     assert list(lab.home.rglob("models--*")) == []
 
 
@@ -121,7 +114,7 @@ def test_force_or_a_task_in_the_config_has_it_downloaded_anyway(lab):
     repo = repo_of(files.mlx(lab.folder / "m", architectures=["BertModel"]))
     hub = Hub(lab.stack, {"a/forced": repo, "a/configured": repo})
     forced = lab.command("pull", "--force", "a/forced", env=hub.env)
-    assert "It can't be served now. mlx-lm doesn't run embedding models." in forced.stdout
+    assert "can't be served now. mlx-vlm " in forced.stdout
 
     (lab.folder / "c.yaml").write_text("models: {m: {source: a/configured, task: embed}}")
     assert lab.command("pull", "a/configured", "--config", "c.yaml", env=hub.env).returncode == 0

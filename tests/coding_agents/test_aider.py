@@ -29,16 +29,13 @@ def test_it_reads_edits_and_runs_although_the_engine_is_killed_inside_the_edit(l
 
 
 def test_a_long_chat_is_compacted_in_time_at_the_least_context_that_gets_no_warning(lab):
-    """Aider sums a chat up only after an edit, so each turn has one."""
+    """Aider 0.86 throws away the summaries that it makes after an edit, so this has it sum up a restored chat."""
     desk = Desk(lab)
-    count = desk.project / "count.txt"
-    count.touch()
-    replies = [{"says": f"{'word ' * 800}\n\ncount.txt\n```\n{number}\n```\n"} for number in range(14)]
-    coder = desk.serve({"job": [*replies, {"says": "All done."}]}, context=AGENTS["aider"].least_context)
+    turns = "".join(f"#### Go on.\n\n{'word ' * 800}\n\n" for _ in range(14))
+    (desk.project / ".aider.chat.history.md").write_text(f"#### [job 0]\n\nSo.\n\n{turns}")
+    coder = desk.serve({"job": [{"says": "All done."}]}, context=AGENTS["aider"].least_context)
 
-    typed = "[job 0]\n" + "Go on.\n" * len(replies)
-    assert "All done." in desk.launch("aider", "--no-git", "--no-fancy-input", "--no-pretty", "count.txt", typed=typed)
-    assert count.read_text() == "13\n"
+    assert "All done." in desk.ask("aider", "[job 0]", "--restore-chat-history")
     assert coder.summaries()
     assert coder.seen("overflow") == []
     assert desk.outcomes() == {"ok"}

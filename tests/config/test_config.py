@@ -77,8 +77,8 @@ def test_a_variant_overrides_its_model_which_overrides_the_defaults(read):
 def test_task_and_wired(read):
     variants = read("models: {m: {task: Embed, variants: [a, {source: b, wired: no}]}}").models["m"].variants
     assert [(each.task, each.wired) for each in variants] == [("embed", True), ("embed", False)]
-    with pytest.raises(ConfigError, match="'speak' is not a choice here"):
-        read("models: {m: {source: a, task: speak}}")
+    with pytest.raises(ConfigError, match="'sing' is not a choice here"):
+        read("models: {m: {source: a, task: sing}}")
 
 
 def test_nothing_is_silently_retyped(read, tmp_path):

@@ -42,7 +42,7 @@ def test_the_readme_lists_every_page():
 def test_every_config_is_valid(tmp_path, monkeypatch, name):
     text = EXAMPLES[name]
     for variable in re.findall(r"\$\{(\w+)\}", text):
-        monkeypatch.setenv(variable, "value")
+        monkeypatch.setenv(variable, f"value-of-{variable}")
     (tmp_path / "c.yaml").write_text(f"defaults:\n  {text}" if text.startswith("args:") else text)
     settings = load_settings(tmp_path / "c.yaml")
     check_exposure(settings)

@@ -37,7 +37,8 @@ def test_an_editors_routes(lab, engine):
     assert (filled["choices"][0]["text"], filled["usage"]["prompt_tokens"]) == (parrot.ANSWER, 8)
     fields = {"input_prefix": "a", "prompt": "b", "input_suffix": "", "samplers": ["infill"], "temperature": 0}
     filled = post(hostler, "/infill", **fields, input_extra=[{"filename": "f", "text": "x"}]).json()
-    assert (filled["content"], filled["stop_type"], filled["tokens_evaluated"]) == (parrot.ANSWER, "eos", 8)
+    spelled = post(hostler, "/tokenize", content="x\n\n<|fim_prefix|>ab<|fim_suffix|><|fim_middle|>").json()["tokens"]
+    assert (filled["content"], filled["stop_type"], filled["tokens_evaluated"]) == (parrot.ANSWER, "eos", len(spelled))
     assert post(hostler, "/infill", **fields, n_predict=0).json()["content"] == ""
     ollama = post(hostler, "/api/generate", prompt="a", suffix="b", stream=False, options={"temperature": 0})
     assert ollama.json()["response"] == parrot.ANSWER
@@ -94,5 +95,5 @@ def test_a_rerank_scores_all_documents_though_one_is_long(lab):
     results = post(hostler, "/rerank", query="Where did the horse run?", documents=documents).json()["results"]
     assert (results[0]["index"], len(results)) == (1, 3)
     scores = post(hostler, "/rerank", query=LONG, texts=documents, return_text=True).json()
-    assert (scores[0]["index"], scores[0]["text"], len(scores)) == (1, LONG, 3)
+    assert {each["index"]: each["text"] for each in scores} == dict(enumerate(documents))
     assert post(hostler, "/rerank", query="a", documents=documents, truncate=False).status_code == 400

@@ -24,13 +24,16 @@ def test_a_paused_reply_is_restored_and_whole(lab, later, engine):
     assert hostler.chat(max_tokens=4).is_success
     assert reply.result().json()["usage"]["completion_tokens"] == TOKENS
     record = hostler.requests()[-1]
-    assert ([each["outcome"] for each in record["attempts"]], record["cache_source"]) == (["paused", "ok"], "disk")
+    assert [each["outcome"] for each in record["attempts"]] == ["paused", "ok"]
+    assert record["attempts"][1]["cached_tokens"] >= record["prompt_tokens"] + 49
     assert text_of(reply.result()) == text_of(hostler.chat(**fields))
 
 
 def test_a_reply_that_fills_the_shared_context_makes_room(lab, later):
     args = [*real.ON_ONE_THREAD["llama-server"], *real.IN_FLOAT32["llama-server"]]
     hostler = lab.hostler(models={"m": real.miniature_variant("Llama-3.1-8B", "llama-server", context=2048, args=args)})
+    # From this, Hostler learns how many tokens a prompt's bytes make.
+    hostler.chat(messages=STORY, max_tokens=1)
     reply = later(hostler.chat, messages=STORY, temperature=0, max_tokens=TOKENS, service_tier="flex")
     wait_until(lambda: any(each["output_chunks"] for each in hostler.http.get("/hostler/requests").json()["running"]))
     assert hostler.chat(messages=[{"role": "user", "content": "x" * 1600}], max_tokens=4).is_success

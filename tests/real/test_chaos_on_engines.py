@@ -9,10 +9,11 @@ import pytest
 
 from support import real
 
+pytestmark = pytest.mark.engines
+
 TESTS = Path(__file__).parents[1]
 
 
-@pytest.mark.engines
 def test_a_short_chaos_run_on_real_engines():
     real.need("mlx-lm")
     real.need("llama-server")

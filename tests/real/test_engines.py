@@ -84,6 +84,15 @@ def test_requests_that_overflow_llama_servers_shared_context_are_served_in_turn(
     messages = [[{"role": "user", "content": f"{word} " * 150}] for word in ("cat", "dog", "cow")]
     replies = [later(hostler.chat, messages=each, max_tokens=20, logit_bias={END_OF_REPLY: -100}) for each in messages]
     assert [reply.result().json()["usage"]["completion_tokens"] for reply in replies] == [20] * 3
+    assert hostler.metric("retries_total") == 0
+
+
+def test_replies_that_outgrow_llama_servers_shared_context_are_tried_again_in_turn(lab, later):
+    args = real.ON_ONE_THREAD["llama-server"]
+    hostler = lab.hostler(models={"m": real.miniature_variant("Llama-3.1-8B", "llama-server", context=1024, args=args)})
+    messages = [[{"role": "user", "content": word}] for word in ("cat", "dog", "cow")]
+    replies = [later(hostler.chat, messages=each, max_tokens=700, temperature=0) for each in messages]
+    assert [reply.result().json()["usage"]["completion_tokens"] for reply in replies] == [700] * 3
     assert hostler.metric("retries_total") >= 1
     assert hostler.metric("worker_starts_total") == 1
 

@@ -135,7 +135,7 @@ def check_resume(served):
     """A reply whose worker is killed is the same as an unbroken one."""
     shortest = 32 if served.engine == "mlx-lm" else 128
     # A miniature may finish before the signal arrives. Then a longer reply is tried.
-    for max_tokens in (shortest, 4 * shortest, 16 * shortest):
+    for max_tokens in (shortest, 2 * shortest, 3 * shortest, 16 * shortest):
         (worker,) = served.workers()
         pieces = served.stream(INTERRUPTED, max_tokens)
         text = next(pieces)

@@ -83,7 +83,7 @@ def test_speech_is_the_same_in_each_shape(hostler):
         (transcribe, {"file": ("long.wav", audio_models.tone(100))}, "too long"),
         (transcribe, {"model": "speaker"}, "can't transcribe speech"),
         (speak, {"response_format": "mp3"}, "wav or pcm"),
-        (speak, {"input": "word " * 100}, "input"),
+        (speak, {"input": "word " * 100}, "too long"),
         (speak, {"model": "listener"}, "can't make speech"),
         (speak, {"model": "attached"}, "does not support audio generation"),
     ],

@@ -65,7 +65,7 @@ def test_a_reply_that_cannot_be_resumed_is_left_to_finish_and_the_interactive_on
     assert order == [("chat", "background", 1), ("chat", "interactive", 1), ("responses", "background", 1)]
 
 
-def test_a_reply_makes_way_for_another_model_and_comes_back_after_its_wait(lab, later):
+def test_a_reply_makes_way_for_another_model_and_comes_back_when_that_has_gone(lab, later):
     worker = lab.scripted()
     models = {name: worker.variant(memory="3GiB", continues=True) for name in ("m", "batch")}
     hostler = lab.hostler(memory="4GiB", swap_after="never", models=models)
@@ -73,8 +73,16 @@ def test_a_reply_makes_way_for_another_model_and_comes_back_after_its_wait(lab, 
     assert text_of(hostler.chat()) == "one two three"
     (waiting,) = running(hostler)
     assert (waiting["phase"], waiting["waits_for"]) == ("paused", "3.0 GiB of memory, which is held by m-other-0")
-    hostler.reconfigure(memory="4GiB", swap_after="never", background_wait="200ms", models=models)
-    assert text_of(hostler.chat("batch", service_tier="flex")) == text_of(paused.result()) == "one two three"
+    hostler.http.post("/hostler/unload", json={"model": "m"})
+    assert text_of(paused.result()) == "one two three"
+
+
+def test_background_work_that_has_waited_too_long_gets_its_turn(lab):
+    models = {name: lab.scripted().variant(memory="3GiB") for name in ("m", "batch")}
+    hostler = lab.hostler(memory="4GiB", background_wait="500ms", models=models)
+    hostler.chat()
+    assert text_of(hostler.chat("batch", service_tier="flex")) == "one two three"
+    assert 0.5 <= hostler.requests()[-1]["seconds"]["queue"] < 50
 
 
 def test_embeddings_make_way_between_their_batches(lab, later):

@@ -262,7 +262,7 @@ def test_a_body_that_is_no_json_object_is_a_400(hostler, body):
 
 
 def test_wrong_routes_methods_and_sizes_get_openais_error_shape(hostler):
-    assert "Did you mean /v1/chat/completions?" in hostler.http.post("/chat/completions").json()["error"]["message"]
+    assert "Did you mean /v1/chat/completions?" in hostler.http.post("/v2/chat/completions").json()["error"]["message"]
     assert hostler.http.get("/v1/chat/completions").json()["error"]["code"] == "method_not_allowed"
     assert hostler.http.post("/health").json()["error"]["code"] == "method_not_allowed"
     assert hostler.http.post("/v1/embeddings", content=b" " * (65 * 2**20)).status_code == 413

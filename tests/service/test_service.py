@@ -231,7 +231,7 @@ def test_a_log_file_stays_bounded(lab):
     log.write_bytes(b"x" * 11 * 2**20)
     process = subprocess.Popen([*HOSTLER, "serve", "--listen", "127.0.0.1:0", "--log-file", log], env=lab.env)
     lab.stack.callback(stop, process)
-    wait_until(log.with_suffix(".log.1").exists)
+    wait_until(lambda: log.with_suffix(".log.1").exists() and log.exists() and "Models:" in log.read_text()[:1000])
     process.terminate()
     process.wait(20)
     assert "stopping" in log.read_text()[:1000]

@@ -11,7 +11,7 @@ from support import miniatures
 from support.miniatures import WIDTH
 from support.vocabulary import Vocabulary
 
-_FAMILY = "qwen3-8b"
+_FAMILY = "Qwen3-8B"
 _INNER = 32  # The width of each projector's own layers.
 _MELS = 80
 _SPECTRUM = 2050
@@ -47,7 +47,7 @@ def speaker(folder):
     layers |= {f"{block}.dwconv": (_INNER, 1, 3), f"{block}.pw1": (_INNER, _INNER), f"{block}.pw2": (_INNER, _INNER)}
     layers |= dict.fromkeys(("a.gen.wav.norm", "a.gen.wav.output_norm", f"{block}.norm"), (_INNER,))
     _write_projector(folder, "gen.audio", "soprano", _with_biases(layers) | {f"{block}.gamma": (_INNER,)})
-    return _write_model(folder, Vocabulary(272, ("[TEXT]", "[START]", "[STOP]"), template=None))
+    return _write_model(folder, Vocabulary(272, ("[TEXT]", "[START]", "[STOP]"), template=""))
 
 
 def _write_model(folder, vocabulary):

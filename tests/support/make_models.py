@@ -245,11 +245,11 @@ RECIPES = {
 if __name__ == "__main__":
     target = Path(sys.argv[1])
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.partial")
+    unfinished = target.with_name(f".{target.name}.partial")
     with target.with_name(f".{target.name}.lock").open("w") as lock:
         # Two test processes may want the same model.
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
-            shutil.rmtree(partial, ignore_errors=True)
-            RECIPES[target.name](partial)
-            partial.rename(target)
+            shutil.rmtree(unfinished, ignore_errors=True)
+            RECIPES[target.name](unfinished)
+            unfinished.rename(target)

@@ -32,12 +32,19 @@ _ANTHROPIC = {
 }
 _OPTIONS = {"num_predict": 20, "temperature": 0, "stop": ["four"], "seed": 1}
 _JSON_FORMAT = {"type": "json_schema", "json_schema": {"name": "r", "schema": _SCHEMA}}
+_FORM_PATH = "/v1/audio/transcriptions"
 _BODIES = [
     ("/v1/chat/completions", {"messages": _HISTORY, "tools": _TOOLS, "tool_choice": "auto", "max_tokens": 20}),
     ("/v1/chat/completions", {"messages": _HISTORY[:2], "response_format": _JSON_FORMAT, "max_tokens": 20}),
     ("/v1/completions", {"prompt": "One", "max_tokens": 20, "logprobs": 1}),
     ("/v1/embeddings", {"input": ["a", "b"]}),
     ("/v1/rerank", {"query": "a", "documents": ["b", "c"]}),
+    ("/infill", {"input_prefix": "a", "input_suffix": "b", "input_extra": [{"text": "c"}], "n_predict": 20}),
+    ("/tokenize", {"content": "One", "add_special": True, "with_pieces": True}),
+    ("/detokenize", {"tokens": [70, 71]}),
+    ("/apply-template", {"messages": _HISTORY, "tools": _TOOLS}),
+    ("/v1/audio/speech", {"input": "Hi", "voice": "alloy", "speed": 1}),
+    (_FORM_PATH, {"language": "en", "temperature": 0, "response_format": "json"}),
     ("/v1/messages", _ANTHROPIC),
     ("/v1/messages/count_tokens", _ANTHROPIC),
     (
@@ -113,7 +120,11 @@ def requests(draw):
 def check(hostler, path, body):
     """Sends a request, and fails if it gets a server's error or is counted against the worker."""
     (before,) = hostler.ready()
-    reply = hostler.http.post(path, content=body)
+    if path == _FORM_PATH:
+        fields = {name: ascii(value).strip("'") for name, value in json.loads(body).items()}
+        reply = hostler.http.post(path, data=fields, files={"file": ("a.wav", b"sound")})
+    else:
+        reply = hostler.http.post(path, content=body)
     records = hostler.http.get("/hostler/requests").json()["requests"]
     is_bad_output = records and records[-1]["error"] == "bad_output"  # The model wrote what can't be parsed.
     assert reply.status_code < 500 or is_bad_output, reply.text

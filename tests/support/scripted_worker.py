@@ -216,7 +216,7 @@ class Handler(BaseHTTPRequestHandler):
             turn = sum('"event": "turn"' in line for line in (FOLDER / "events.jsonl").read_text().split("\n"))
             note("turn")
             plan = plan["turns"][turn]
-        if "raw" not in plan:
+        if plan.get("raw") is None:
             yield from self.events(plan, body, chat)
             return
         yield from plan["raw"]

@@ -125,8 +125,8 @@ def test_a_request_does_not_circle_in_a_ring(lab):
         lab.hostler(listen=own, servers={"next": f"http://{other}"}, models={"m": {"server": "next"}})
         for own, other in zip(addresses, [*addresses[1:], addresses[0]], strict=True)
     ]
-    for hostler in ring:
-        hostler.ready()
+    wait_until(lambda: all(hostler.metric("machine_up", machine="next") for hostler in ring))
+    # None of them offers the next one's model, since a request is forwarded only once.
     reply = ring[0].chat()
-    assert (reply.status_code, reply.json()["error"]["code"]) == (508, "loop_detected")
-    assert [hostler.metric("requests_total") for hostler in ring] == [1, 1, 1]
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "model_unavailable")
+    assert [hostler.metric("requests_total") for hostler in ring] == [1, None, None]

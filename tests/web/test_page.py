@@ -173,6 +173,8 @@ def test_it_says_what_a_request_waits_for_why_a_model_was_swapped_and_what_each_
     )
     worker.open("go")
     assert text_of(first.result()) == text_of(second.result())
+    for name in models:
+        hostler.chat(name)
     expect(page.locator("#swaps")).to_contain_text("makes room for other, which needs 3.0 GiB with 1.0 GiB free")
 
     hostler.chat("no-such-model")

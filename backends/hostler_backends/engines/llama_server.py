@@ -287,6 +287,9 @@ class LlamaServer(LlamaCppEngine, LlamaServerAdapter):
 
     def _to_body(self, request: Request) -> Json:
         body = super()._to_body(request)
+        if request.token_limit == 1 and self.build.has_old_slot_files and self.info.shape.is_recurrent:
+            # b9222 aborts if a recurrent model's slot holds exactly the prompt, as it does after a reply of one token.
+            body["cache_prompt"] = False
         must_call = request.tool_choice == "required"
         if must_call and self.template_with_tools and request.messages[-1]["role"] != "assistant":
             # It lets any text come before a required call, and a model that was not trained on tools never gets to

@@ -18,6 +18,7 @@ from .simplify import simplify
 # Some builds answer 500 for each of these, and only the words tell them from a failure of the server's own.
 _CAUSES = {
     "is too large to process": Cause.TOO_LONG,
+    "failed to process TTS prompt": Cause.TOO_LONG,
     "output that does not match the expected": Cause.BAD_OUTPUT,
     "Failed to parse input at pos": Cause.BAD_OUTPUT,  # This is how older builds say it.
     "Failed to parse": Cause.BAD_REQUEST,

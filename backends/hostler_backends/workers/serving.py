@@ -15,7 +15,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -106,7 +106,9 @@ class Handler(BaseHandler):
             self._send_events(*held)
             request = ChoiceRequest(choice_body, self._has_hung_up)
             generation = self._model.generate(request)
-            reply = self._stream_choice(request, generation, index)
+            # Left to the garbage collector, the steps of a cancelled request could be closed on any thread.
+            with closing(generation.steps):
+                reply = self._stream_choice(request, generation, index)
             held = [self._chunk(index, no_output, reply.finish_reason)]
 
             completion_tokens += reply.tokens
@@ -148,7 +150,6 @@ class Handler(BaseHandler):
                 # This shows Hostler that the worker is making progress. The write also fails if Hostler has hung up.
                 self.wfile.write(b": keepalive\n\n")
             if reply.finish_reason:
-                generation.steps.close()
                 return reply
         raise ConnectionAbortedError  # the steps end without a finish reason only when the request was cancelled
 

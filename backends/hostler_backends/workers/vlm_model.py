@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 from llguidance import LLTokenizer
-from mlx_vlm import load, stream_generate
+from mlx_vlm import apc, load, stream_generate
 from mlx_vlm.apc import APCManager
 from mlx_vlm.utils import prepare_inputs, should_add_special_tokens
 
@@ -25,6 +25,13 @@ _BLOCK_TOKENS = 64  # The prefix cache keeps a prompt in blocks of this size, wh
 # reply in one way when they ask for it, and in another once it is history.
 _CHECKPOINT_MARGIN = 8
 _MOST_IMAGES = 64
+
+_hash_of_inputs = apc.semantic_extra_hash
+
+
+def _hash_without_mask(*, media: Body, **others: Any) -> Any:
+    """mlx-vlm keys its cache by any mask that it is given. Ours is all ones, and would only tell the turns apart."""
+    return _hash_of_inputs(media={**media, "masks": None}, **others)
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,7 @@ class VisionModel:
             "checkpoint_entries": limits.checkpoints,
             "checkpoint_guard_tokens": _CHECKPOINT_MARGIN,
         }
+        apc.semantic_extra_hash = _hash_without_mask
         self._prefix_cache = APCManager(limits.context // _BLOCK_TOKENS + 1, _BLOCK_TOKENS, overrides=settings)
 
     @cached_property

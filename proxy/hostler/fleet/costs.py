@@ -10,6 +10,7 @@ from .states import LEAVING, Worker, WorkerGroup
 from .tickets import Ticket
 
 _UNMEASURED_LOAD_BYTES_PER_SECOND = 2**30
+_LONGEST_TURN = 600  # `swap_after` may be never, and a prediction must be finite to be written as JSON.
 # A variant that has never been measured is taken to beat the best that has. So it is tried, and then it is known.
 _OPTIMISM = 0.5
 _OPTIMISM_OF_PREFILL = 0.9  # Some servers never say how much they read, so this one may stay unmeasured.
@@ -76,6 +77,6 @@ def eviction_seconds(snapshot: Snapshot, group: WorkerGroup, now: float) -> tupl
         if victim.state in LEAVING:
             wait = max(wait, last_reply)
         else:
-            wait = max(wait, last_reply, snapshot.swap_after if victim.in_flight else 0)
+            wait = max(wait, last_reply, min(snapshot.swap_after, _LONGEST_TURN) if victim.in_flight else 0)
             reload += load_seconds(victim.group)
     return wait, reload

@@ -118,8 +118,8 @@ class Store:
         used_pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
         page_bytes = self._value("PRAGMA page_size")
         if used_pages * page_bytes > max_bytes:
-            # No row is as small as this, so a little more than the excess goes.
-            excess_rows = (used_pages * page_bytes - max_bytes) // 256 + 1
+            # A page holds several rows, so this deletes less than the excess, and the next call deletes more.
+            excess_rows = used_pages - max_bytes // page_bytes
             return self.db.execute(delete, (float("inf"), min(excess_rows, _ROWS_PER_DELETE))).rowcount > 0
         return self.db.execute(delete, (time.time() - max_age, _ROWS_PER_DELETE)).rowcount == _ROWS_PER_DELETE
 

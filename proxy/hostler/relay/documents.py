@@ -1,5 +1,7 @@
 """The attempt for embeddings, rerank and tokenising, whose reply is a JSON document and no stream."""
 
+from contextlib import nullcontext
+
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
@@ -89,19 +91,15 @@ class Documents:
         self._paused_on = None
         batches = await offload(self._request.size, _batches, self._request)
         background = self._background
-        if background:
-            background.loses_nothing = lambda: self._batches_done < len(batches)
         try:
-            for batch in batches[self._batches_done :]:
-                if background:
-                    background.pause_if_asked()
-                await self._take(worker, await self._ask(worker, await truncated(worker, batch)))
+            with background.running(lambda: self._batches_done < len(batches)) if background else nullcontext():
+                for batch in batches[self._batches_done :]:
+                    if background:
+                        background.pause_if_asked()
+                    await self._take(worker, await self._ask(worker, await truncated(worker, batch)))
         except Paused:
             self._paused_on = worker.variant
             raise
-        finally:
-            if background:
-                background.loses_nothing = None
 
     async def _take(self, worker: Worker, chunk: Chunk) -> None:
         self._vector_bytes += len(chunk.members.get("data", b""))

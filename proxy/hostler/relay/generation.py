@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from hostler_backends.protocol.abilities import Ability
 from hostler_backends.protocol.chunks import UNREADABLE
 from hostler_backends.protocol.request import Json, Request
+from hostler_backends.protocol.usage import cached_tokens
 
 from ..background import Background, Paused
 from ..caches import Conversations, PromptFingerprint, SlotUse
@@ -45,7 +46,8 @@ class Generation:
     ) -> None:
         self.kind = request.kind
         self.usage: Json | None = None
-        self._request = request
+        # A reply that may be paused needs the running token counts that a stream gets.
+        self._request = replace(request, stream=True) if background else request
         self._sender = sender
         self._sink = sink
         self._meter = meter
@@ -126,14 +128,12 @@ class Generation:
         if self._background is None:
             await self._run(worker, request, splice)
             return
-        self._background.loses_nothing = self._can_pause
         try:
-            await self._run(worker, request, splice)
+            with self._background.running(self._can_pause):
+                await self._run(worker, request, splice)
         except Paused:
             self._is_paused_midway = self._transcript.has_text
             raise
-        finally:
-            self._background.loses_nothing = None
 
     async def _run(self, worker: Worker, request: Request, splice: Splice | None) -> None:
         request = await spell_infill(worker, request)
@@ -177,6 +177,8 @@ class Generation:
             while chunks := await read():
                 slot.answered = True
                 slot.reply_room -= len(chunks)
+                if chunks[-1].usage:
+                    self._meter.note_cached(cached_tokens(chunks[-1].usage))
                 if splice:
                     chunks = splice.join(chunks)
                 for chunk in chunks:

@@ -32,6 +32,7 @@ class _OpenTry:
     waited: float  # The seconds before its prefill began, which include `loaded`.
     loaded: float
     first_output_at: float = 0
+    cached_tokens: int | None = None
 
 
 class Meter:
@@ -101,7 +102,9 @@ class Meter:
         grant = running.grant
         variant = grant.worker.variant
         place = (grant.worker.id, variant.machine, variant.format, grant.reason)
-        self._tries.append(Try(*place, running.resumes, grant.estimate, seconds, outcome[:_LONGEST_CODE]))
+        self._tries.append(
+            Try(*place, running.resumes, grant.estimate, seconds, outcome[:_LONGEST_CODE], running.cached_tokens)
+        )
         self._open_try = None
         self.on_worker = None
         self._last_try_ended_at = now
@@ -110,6 +113,11 @@ class Meter:
         """Notes a wait on the worker itself, for room in its KV pool."""
         if self._open_try:
             self._open_try.waited += seconds
+
+    def note_cached(self, tokens: int) -> None:
+        """Notes what the running try's worker has reused. A resumed reply's usage tells only of the first try."""
+        if self._open_try:
+            self._open_try.cached_tokens = tokens
 
     def observe(self, chunks: list[Chunk]) -> None:
         now = time.monotonic()

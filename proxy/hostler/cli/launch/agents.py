@@ -117,6 +117,9 @@ def _opencode(target: Target) -> Setup:
         "model": name,
         "small_model": name,
         "provider": {"hostler": provider},
+        # One of the user's own agents may name another provider's model, and must not send it the project unasked.
+        "enabled_providers": ["hostler"],
+        "agent": {agent: {"model": name} for agent in ("build", "plan", "general", "explore")},
         "tool_output": {"max_bytes": target.margin * _BYTES_PER_TOKEN},
     }
     text = json.dumps(config, indent=2)
@@ -144,7 +147,12 @@ def _aider(target: Target) -> Setup:
         ["--model-metadata-file", Blank.FILE],
         ["--timeout", str(_PATIENCE_MS // 1000)],
     ]
-    return Setup({"AIDER_OPENAI_API_KEY": Blank.KEY}, command, json.dumps({name: metadata}, indent=2))
+    # Its library prefers OPENAI_BASE_URL to the flag, and the user's shell may have set that.
+    return Setup(
+        {"AIDER_OPENAI_API_KEY": Blank.KEY, "OPENAI_BASE_URL": f"{target.url}/v1"},
+        command,
+        json.dumps({name: metadata}, indent=2),
+    )
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ function tryRow(attempt, index, whole) {
   const tone = { ok: "good", paused: "paused", cancelled: "idle" }[attempt.outcome] ?? "bad";
   return element("div", "try",
     element("span", "soft", `Try ${index + 1}`),
-    element("div", "", attempt.worker, element("small", "", joined(attempt.reason, attempt.resumes && "resumed"))),
+    element("div", "", attempt.worker, element("small", "", joined(attempt.reason, attempt.resumes && "resumed", attempt.cached_tokens && `${count(attempt.cached_tokens)} cached`))),
     element("span", `key ${tone}`, attempt.outcome),
     phasesOf(attempt.seconds, whole));
 }

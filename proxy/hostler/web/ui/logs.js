@@ -8,6 +8,7 @@ const LINES_OF_SOURCE = 300; // Each worker has so many, so that a chatty one ca
 
 let model = "";
 let last = 0;
+let isAtEnd = true;
 let linesBySource = new Map();
 
 export async function drawLogs({ status }) {
@@ -16,6 +17,7 @@ export async function drawLogs({ status }) {
   if (byId("log-model").value !== model) {
     model = byId("log-model").value;
     last = 0;
+    isAtEnd = true;
     linesBySource = new Map();
     box.replaceChildren();
   }
@@ -24,7 +26,6 @@ export async function drawLogs({ status }) {
 
   const selection = document.getSelection();
   const hasSelection = !selection.isCollapsed && box.contains(selection.anchorNode);
-  const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
   for (const line of answer.lines) {
     const node = element("div", "", element("span", "soft", `${clock(line.time)} ${line.source} `), line.text);
     box.append(node);
@@ -42,3 +43,7 @@ function removeOldLines() {
     while (nodes.length > LINES_OF_SOURCE) nodes.shift().remove();
   }
 }
+
+byId("logs").addEventListener("scroll", ({ target: box }) => {
+  isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+});
