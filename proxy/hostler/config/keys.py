@@ -1,6 +1,5 @@
 """The entries of `api_keys`, and what each may do."""
 
-import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -8,7 +7,7 @@ from . import types
 from .document import Value, suggest
 
 _FIELDS = ("name", "key", "priority", "models", "admin")
-_NAME = re.compile(r"\w[\w .@+-]{0,63}")
+_LONGEST_NAME = 64
 _PRIORITY = types.one_of(("interactive", "background"))
 
 
@@ -66,8 +65,11 @@ def _named_key(value: Value) -> tuple[str, Rights]:
     if "name" not in entries or "key" not in entries:
         value.fail('needs a `name` and a `key`. Write it like {name: indexer, key: "${INDEXER_KEY}"}.')
     name = entries["name"].text()
-    if not _NAME.fullmatch(name):
-        entries["name"].fail("takes up to 64 letters, digits, spaces and any of _.@+-. Choose a plainer name.")
+    # A paired machine is recorded as machine:NAME, which no key may pass for.
+    if len(name) > _LONGEST_NAME or ":" in name or not name.isprintable():
+        entries["name"].fail(
+            f"takes one line of up to {_LONGEST_NAME} characters, without a colon. Use a plainer name."
+        )
     rights = Rights(
         name=name,
         is_background="priority" in entries and _PRIORITY(entries["priority"]) == "background",
