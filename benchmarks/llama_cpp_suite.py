@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -33,8 +34,10 @@ TARGET = 110
 
 
 def main() -> None:
-    bare = failures_and_passes("engine")[1]
-    failures, passed = failures_and_passes("hostler")
+    with ThreadPoolExecutor(1) as thread:
+        on_engine = thread.submit(failures_and_passes, "engine")
+        failures, passed = failures_and_passes("hostler")
+        bare = on_engine.result()[1]
     for name in sorted(bare - passed):
         print(f"{name}\n    {failures.get(name, '')[:300]}")
     print(f"Of the {len(bare)} tests that pass on the bare engine, {len(bare & passed)} pass through Hostler.")
@@ -46,12 +49,23 @@ def failures_and_passes(server: str) -> tuple[dict[str, str], set[str]]:
     folder = Path(os.environ["LLAMA_CPP_SOURCE"]) / "tools/server/tests"
     search_path = [Path(__file__).parent, *map(Path, os.environ["PYTHONPATH"].split(os.pathsep))]
     env = {"SUITE_SERVER": server, "PYTHONPATH": os.pathsep.join(str(each.resolve()) for each in search_path)}
+    env["OMP_WAIT_POLICY"] = "passive"  # The two runs share the cores.
     env["LLAMA_SERVER_TEST_PORT_BASE"] = str(free_port())
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch) / "report.xml"
-        command = [sys.executable, "-m", "pytest", "-p", "llama_cpp_suite", "-p", "no:cacheprovider"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-p",
+            "llama_cpp_suite",
+            "-p",
+            "no:cacheprovider",
+            "-p",
+            "no:asyncio",
+        ]
         # One test would download a picture.
-        command += ["-m", "not slow", "-k", "not vision_base64", f"--junitxml={report}"]
+        command += ["-m", "not slow", "-k", "not vision_base64", f"--junitxml={report}", f"--basetemp={scratch}/t"]
         command += [f"unit/test_{name}.py" for name in SUITES]
         subprocess.run(command, cwd=folder, env=os.environ | env, stdout=subprocess.DEVNULL)
         cases = list(ElementTree.parse(report).iter("testcase"))
@@ -97,6 +111,8 @@ def hostler_for(server, folder: Path) -> Path:
     for name in FLAGS:
         if getattr(server, name):
             args += [f"--{name.replace('_', '-')}", getattr(server, name)]
+    args += ["--jinja" if server.jinja else "--no-jinja"]
+    args += ["--verbose"] if server.debug else []
     model = {"source": server.model_file, "aliases": ["*"], "context": server.n_ctx, "parallel": server.n_slots}
     model["args"] = args
     model["request"] = {"temperature": server.temperature, "seed": server.seed, "max_tokens": server.n_predict}

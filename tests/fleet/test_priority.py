@@ -38,7 +38,7 @@ def test_an_interactive_request_passes_any_backlog_that_is_being_served():
 
 @pytest.mark.parametrize(
     ("kinds", "waiting", "paused"),
-    [("pp", 1, ["p1"]), ("pp", 3, ["p1", "p0"]), ("pi", 1, ["p0"]), ("pf", 2, ["p0"]), ("ft", 1, []), ("ii", 1, [])],
+    [("pp", 1, ["p0"]), ("pp", 3, ["p0", "p1"]), ("pi", 1, ["p0"]), ("pf", 2, ["p0"]), ("ft", 1, []), ("ii", 1, [])],
 )
 def test_one_background_request_is_paused_for_each_interactive_one_if_it_can_be(kinds, waiting, paused):
     model = running("m", kinds)
@@ -48,8 +48,8 @@ def test_one_background_request_is_paused_for_each_interactive_one_if_it_can_be(
 
 def test_a_request_that_has_been_asked_to_pause_is_not_joined_by_another():
     model = running("m", "pp")
-    model.workers[0].grants[0].background.ask_to_pause()
-    assert deeds([waiter(model)]) == ["pause p0"]
+    model.workers[0].grants[1].background.ask_to_pause()
+    assert deeds([waiter(model)]) == ["pause p1"]
 
 
 def test_only_the_oldest_of_a_starved_backlog_goes_first():

@@ -36,6 +36,7 @@ _FORM_PATH = "/v1/audio/transcriptions"
 _BODIES = [
     ("/v1/chat/completions", {"messages": _HISTORY, "tools": _TOOLS, "tool_choice": "auto", "max_tokens": 20}),
     ("/v1/chat/completions", {"messages": _HISTORY[:2], "response_format": _JSON_FORMAT, "max_tokens": 20}),
+    ("/v1/chat/completions/input_tokens", {"messages": _HISTORY, "tools": _TOOLS}),
     ("/v1/completions", {"prompt": "One", "max_tokens": 20, "logprobs": 1}),
     ("/v1/embeddings", {"input": ["a", "b"]}),
     ("/v1/rerank", {"query": "a", "documents": ["b", "c"]}),

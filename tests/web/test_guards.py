@@ -130,3 +130,12 @@ def test_a_request_does_not_circle_in_a_ring(lab):
     reply = ring[0].chat()
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "model_unavailable")
     assert [hostler.metric("requests_total") for hostler in ring] == [1, None, None]
+
+
+def test_no_input_to_embed_rerank_or_complete_names_a_url_to_fetch(lab):
+    worker = lab.scripted()
+    hostler = lab.serving(worker)
+    entry = {"content": [{"type": "image_url", "image_url": {"url": f"{worker.url}/a.png"}}]}
+    for path, field in (("embeddings", "input"), ("rerank", "documents"), ("completions", "prompt")):
+        reply = hostler.http.post(f"/v1/{path}", json={"model": "m", "query": "a", field: ["a", entry]})
+        assert (reply.json()["error"]["param"], "fetches nothing" in reply.text) == (field, True)

@@ -129,7 +129,8 @@ INFILL = _decoders(input_prefix=str, input_suffix=str, input_extra=list[Snippet]
 TOKENIZE = _COMMON | _decoders(content=str, add_special=bool, parse_special=bool, with_pieces=bool)
 DETOKENIZE = _COMMON | _decoders(tokens=list[Annotated[int, Meta(ge=0, lt=2**31)]])
 EMBEDDINGS = _COMMON | _decoders(
-    input=Annotated[str, _NotEmpty] | _Texts,
+    # llama-server also takes an object, and texts among a list's tokens.
+    input=str | _Object | Annotated[list[str | int | list[int | str] | _Object], _NotEmpty],
     encoding_format=str,
     dimensions=Annotated[int, Meta(ge=0)],
 )

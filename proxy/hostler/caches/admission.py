@@ -90,10 +90,10 @@ class Admission:
         if claim.background or not in_background:
             await self._has_changed.wait()
             return
-        # One is paused at a time, the newest first. No event says when one can be, so this looks again soon.
+        # One is paused at a time, the oldest first. No event says when one can be, so this looks again soon.
         pausable = [each for each in in_background if each.may_be_paused(now)]
         if pausable and not any(each.is_asked for each in pausable):
-            pausable[-1].ask_to_pause()
+            pausable[0].ask_to_pause()
         with suppress(TimeoutError):
             async with asyncio.timeout(_LOOK_AGAIN_SECONDS):
                 await self._has_changed.wait()

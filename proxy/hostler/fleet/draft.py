@@ -75,9 +75,10 @@ class Draft:
     def pausable(self, worker: Worker) -> list[Grant]:
         """Returns the requests that could make way, and that this plan has not yet counted on.
 
-        The best to pause is the last: one that has been asked already, or else the newest.
+        The best to pause is the last: one that has been asked already, or else the one that has run for the longest.
+        So the pauses go round, and no one reply is left to finish by itself long after the others.
         """
-        background = [grant for grant in worker.grants if grant.background and grant not in self._paused]
+        background = [grant for grant in reversed(worker.grants) if grant.background and grant not in self._paused]
         if background:
             self.is_due(self.now + _LOOK_AGAIN_SECONDS)
         pausable = [grant for grant in background if grant.may_be_paused(self.now)]

@@ -34,7 +34,7 @@ async def truncated(worker: Worker, request: Request) -> Request:
 async def _with_shorter(request: Request, field: str, engine: EngineApi, limit: int) -> Request:
     value = await offload(request.size, msgspec.json.decode, request.other[field])
     # A list of numbers is one input's tokens.
-    is_one = isinstance(value, str) or isinstance(value[0], int)
+    is_one = not isinstance(value, list) or isinstance(value[0], int)
     inputs: list[object] = []
     for each in [value] if is_one else value:
         if isinstance(each, str):

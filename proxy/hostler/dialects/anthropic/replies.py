@@ -4,11 +4,9 @@ import re
 
 from msgspec.json import encode
 
-from hostler_backends.protocol.chunks import Chunk
 from hostler_backends.protocol.request import Json
 
 from ...errors import HostlerError
-from ..dialect import Usage, Writer
 from ..translation import Cutoff, Ending, Translation, new_id
 
 _ERROR_TYPES = {
@@ -139,13 +137,3 @@ def _stop_reason(ending: Ending) -> str:
     if ending.stop_string:
         return "stop_sequence"
     return "end_turn"
-
-
-class CountWriter(Writer):
-    """Writes the reply of count_tokens, which is only the prompt's size from the usage."""
-
-    def feed(self, chunks: list[Chunk]) -> bytes:
-        return b""
-
-    def finish(self, usage: Usage) -> bytes:
-        return encode({"input_tokens": (usage or {})["prompt_tokens"]})

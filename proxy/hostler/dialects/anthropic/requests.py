@@ -17,8 +17,9 @@ from ...upstream.activity import estimate_tokens
 from ..body import read_as
 from ..conversation import Conversation, Image, Part, function_tool, named_choice, schema_format, withdrawal
 from ..dialect import Parsed
+from ..openai.replies import CountWriter
 from ..writers import writer_for
-from .replies import CountWriter, MessageTranslation
+from .replies import MessageTranslation
 
 # Claude Code begins its system prompt with this line. It differs between requests, and would defeat the prompt cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")

@@ -42,6 +42,16 @@ def check_for_urls(fields: Json) -> None:
             raise bad_request(_NO_FETCHING, name)
 
 
+def check_inputs(inputs: object, field: str) -> None:
+    """Refuses the URL of a medium among a request's prompts, inputs or documents, each of which may be an object."""
+    for entry in inputs if isinstance(inputs, list) else [inputs]:
+        if isinstance(entry, dict):
+            content = entry.get("content")
+            parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+            if any(map(_holds_url, [entry, *parts])):
+                raise bad_request(_NO_FETCHING, field)
+
+
 def is_media_field(name: str) -> bool:
     return any(word in name for word in _MEDIA_WORDS)
 

@@ -144,6 +144,16 @@ class WholeWriter(Writer):
         return {"logprobs": None, "text": "", **choice, "index": index}
 
 
+class CountWriter(Writer):
+    """Writes the reply to a count, which is only the prompt's size from the usage."""
+
+    def feed(self, chunks: list[Chunk]) -> bytes:
+        return b""
+
+    def finish(self, usage: Usage) -> bytes:
+        return encode({"input_tokens": (usage or {})["prompt_tokens"]})
+
+
 class DocumentWriter(Writer):
     """Writes an embeddings or rerank reply. Embeddings come as one chunk for each batch."""
 

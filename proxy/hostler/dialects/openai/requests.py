@@ -11,12 +11,13 @@ from hostler_backends.protocol.chunks import Members
 from hostler_backends.protocol.request import Json, Kind, Request, SentMessages
 
 from ...errors import bad_request
+from ...relay import Count
 from ..body import read_object
 from ..dialect import NewWriter
 from .checks import check_fields
 from .extras import extra_needs, has_grammar
-from .media import roles_with_images
-from .replies import DocumentWriter, ScoreListWriter, StreamWriter, WholeWriter
+from .media import check_inputs, roles_with_images
+from .replies import CountWriter, DocumentWriter, ScoreListWriter, StreamWriter, WholeWriter
 
 _MAX_CHOICES = 2048
 _TRUE = Raw(b"true")
@@ -32,6 +33,11 @@ def read_chat(body: bytes) -> tuple[Request, NewWriter]:
     return request, _generation_writer(request, values)
 
 
+def read_chat_count(body: bytes) -> tuple[Count, NewWriter]:
+    request, _ = read_chat(body)
+    return Count(request), CountWriter
+
+
 def read_completion(body: bytes) -> tuple[Request, NewWriter]:
     members = read_object(body)
     values = check_fields(members, fields.COMPLETION)
@@ -44,6 +50,7 @@ def completion_request(members: Members, values: Json) -> Request:
     require(values, "model", "prompt")
     needs = _needs_beside_chat(values)
     prompt = values["prompt"]
+    check_inputs(prompt, "prompt")
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str):
         values["prompt"] = prompt[0]
     elif isinstance(prompt, list) and not isinstance(prompt[0], int):
@@ -111,6 +118,8 @@ def read_document(
     """Reads a request whose reply is one JSON document and no stream. Its fields stay undecoded."""
     values = check_fields(members, checks)
     require(values, "model", *required)
+    for field in required:
+        check_inputs(values[field], field)
     extras = extra_needs(members)
     needs = frozenset({ability, *extras, *_needs_beside_chat(values)})
     request = Request(kind=kind, model=values["model"], needs=needs, needed_for=extras, other=members)
