@@ -265,3 +265,36 @@ def test_a_running_hostler_forgets_the_model(lab):
     assert lab.command("rm", "m:q8_0", "--yes", "--config", config, "--url", hostler.url).returncode == 0
     (model,) = hostler.status()["models"]
     assert [variant["quantization"] for variant in model["variants"]] == ["Q4_K_M"]
+
+
+def test_a_plain_build_is_never_deleted_in_place_of_a_dynamic_one(lab):
+    old = cached(lab, "a/M-GGUF", {"M-UD-Q4_K_M.gguf": weights(lab, 96)}, revision="old")
+    folder = cached(lab, "a/M-GGUF", two_builds(lab))
+    remove(lab, "a/M-GGUF:UD-Q4_K_M")
+    assert readable(old) == []
+    with pytest.raises(CommandError, match="has not been downloaded"):
+        remove(lab, "a/M-GGUF:UD-Q4_K_M")
+    assert remove(lab, "mine", models={"mine": "a/M-GGUF:UD-Q4_K_M"}).removals == []
+    assert readable(folder) == ["M-Q4_K_M.gguf", "M-Q8_0.gguf"]
+
+
+def test_a_users_own_file_in_a_repos_folder_goes_only_with_the_repo_and_by_name(lab):
+    folder = cached(lab, "a/M-GGUF", {"M-Q8_0.gguf": weights(lab)})
+    notes = folder.parent.parent / "notes.txt"
+    notes.write_text("Mine.")
+    remove(lab, "a/M-GGUF:Q8_0")
+    assert notes.exists()
+    assert remove(lab, "a/M-GGUF").removals[0].deleted == ["notes.txt"]
+
+
+def test_a_config_file_is_no_build(lab):
+    folder = cached(lab, "a/M-GGUF", two_builds(lab) | {"config.json": b"{}"})
+    with pytest.raises(ModelError, match="no build"):
+        remove(lab, str(folder / "config.json"))
+
+
+def test_it_warns_of_a_lora_that_the_config_uses(lab):
+    lora = cached(lab, "a/Lora-GGUF", {"L-F16.gguf": weights(lab)}) / "L-F16.gguf"
+    settings = load_settings(configure(lab, models={"m": {"source": "a/M-GGUF", "args": ["--lora", str(lora)]}}))
+    (warning,) = config_warnings(settings, choose("a/Lora-GGUF", settings).removals)
+    assert f"uses {lora}" in warning

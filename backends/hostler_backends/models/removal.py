@@ -20,6 +20,7 @@ from .source import Repo, hub_cache
 
 # The files that are of no use without weights: configs, templates, tokenizers, and the repo's own papers.
 _COMPANION_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".md", ".py", ".gitattributes", "LICENSE")
+_OWN_FOLDERS = ("blobs", "refs", "snapshots", "trees")
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ class HubCache:
         freed_bytes = strategy.expected_freed_size + other_bytes
         # The files and the blobs go with the folder, and the library would warn of each blob that it no longer found.
         strategy = replace(strategy, repos=frozenset([folder]), blobs=frozenset(), expected_freed_size=freed_bytes)
-        return Removal(Repo(repo.id), is_whole=True, deleted=_names(files.values()), kept=[], strategy=strategy)
+        deleted = _names([*files.values(), *_strays(folder)])
+        return Removal(Repo(repo.id), is_whole=True, deleted=deleted, kept=[], strategy=strategy)
 
     def plan_builds(self, repo: Repo, builds: Collection[Path]) -> Removal:
         """Plans to delete some GGUF files or folders of safetensors from a repo, and what only they needed."""
@@ -92,13 +94,13 @@ class HubCache:
         files = _named_files(self._repos[folder])
         names = set(files.values())
         kept = {name for name in names if not any(_is_part_of(build, name) for build in builds)}
-        if kept == names:
+        if not any(is_gguf(name.name) or name.suffix == ".safetensors" for name in names - kept):
             raise ModelError(f"That is no build of {repo.id}. Name one of its GGUF files, or the whole repo.")
         # An unfinished download is another build, and needs the projector and the configs that came before it.
         if not any(folder.glob("blobs/*.incomplete")):
             if not any(_is_gguf_model(name.name) for name in kept):
                 kept = {name for name in kept if not is_gguf(name.name)}
-            if all(name.name.endswith(_COMPANION_SUFFIXES) for name in kept):
+            if all(name.name.endswith(_COMPANION_SUFFIXES) for name in kept) and not _strays(folder):
                 return self.plan_repo(repo)
         strategy = self._strategy(folder, [file for file, name in files.items() if name not in kept])
         return Removal(Repo(repo.id), False, _names(names - kept), _names(kept), strategy)
@@ -163,6 +165,12 @@ def _named_files(repo: CachedRepoInfo) -> dict[CachedFileInfo, PurePath]:
         for revision in repo.revisions
         for file in revision.files
     }
+
+
+def _strays(folder: Path) -> list[PurePath]:
+    """The names of whatever a user has put into a repo's folder, beside the library's own folders."""
+    names = [PurePath(path.name) for path in folder.iterdir()]
+    return [name for name in names if name.name not in _OWN_FOLDERS and not name.name.startswith(".")]
 
 
 def _is_part_of(build: Path, name: PurePath) -> bool:

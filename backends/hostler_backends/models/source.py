@@ -40,6 +40,7 @@ class Repo:
 
     def downloaded(self) -> Path | None:
         """The model's file or folder in the cache, if any of its weights are there."""
+        found = []
         for snapshot in snapshots(self.folder):
             files = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
             try:
@@ -47,10 +48,15 @@ class Repo:
             except ModelError:
                 continue  # the wanted quantisation may be in another snapshot
             if shards:
-                return snapshot / shards[0]
-            if any(map(is_weights, files)):
-                return snapshot
-        return None
+                found.append(snapshot / shards[0])
+            elif any(map(is_weights, files)):
+                found.append(snapshot)
+        return next(filter(self.names_exactly, found), found[0]) if found else None
+
+    def names_exactly(self, build: Path) -> bool:
+        """Whether a build that it has chosen is no stand-in. A plain build stands in for a missing dynamic one."""
+        wants_dynamic = (self.quantization or "").lower().startswith(_DYNAMIC)
+        return not wants_dynamic or _DYNAMIC in build.name.lower()
 
     def choose_gguf(self, files: Iterable[str]) -> list[str]:
         """Picks the wanted GGUF file from the repo's files, and returns all its shards.

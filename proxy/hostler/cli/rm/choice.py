@@ -48,13 +48,17 @@ def choose(text: str, settings: Settings) -> Choice:
 
 def path_of(source: Source) -> Path | None:
     """The file or folder of a source, unless it is a repo that has not been downloaded."""
-    return source.downloaded() if isinstance(source, Repo) else source
+    if not isinstance(source, Repo):
+        return source
+    path = source.downloaded()
+    # Another build that is served in its place is not the one to delete.
+    return path if path and source.names_exactly(path) else None
 
 
 def _plan_repo(repo: Repo) -> Removal:
     if repo.quantization is None:
         return HubCache().plan_repo(repo)
-    path = repo.downloaded()
+    path = path_of(repo)
     if path is None:
         raise CommandError(
             f"{repo} has not been downloaded. `hostler rm {repo.id}` lists that repo's files, and asks before it "

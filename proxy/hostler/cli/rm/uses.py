@@ -13,15 +13,15 @@ from ...config import Settings
 from ...logs import printable
 from .. import CommandError, Unreachable
 from ..remote import Remote
-from .choice import path_of
 
 
 def config_warnings(settings: Settings, removals: Sequence[Removal]) -> list[str]:
-    """Warns of each model in the config whose weights or whose draft would go."""
+    """Warns of each model in the config whose weights, draft or other file, such as a LoRA, would go."""
     warnings = []
     for name, model in settings.models.items():
         for variant in model.variants:
-            for source in (variant.source, variant.speculate):
+            files = [Path(word) for word in variant.args if word.startswith("/")]
+            for source in (variant.source, variant.speculate, *files):
                 if isinstance(source, Repo | Path) and _is_deleted(source, removals):
                     outcome = "Hostler will download it again" if isinstance(source, Repo) else "it will be missing"
                     warnings.append(f"Warning: the config's {name} uses {source}. Remove it there, or {outcome}.")
@@ -82,5 +82,5 @@ class RunningHostler:
 
 
 def _is_deleted(source: Source, removals: Sequence[Removal]) -> bool:
-    path = path_of(source)
+    path = source.downloaded() if isinstance(source, Repo) else source
     return path is not None and any(removal.includes(path) for removal in removals)
