@@ -41,9 +41,15 @@ def test_a_preset_shares_its_bases_worker_in_every_api(lab):
     assert last_body(worker)["messages"] == own
     assert hostler.http.post("/v1/completions", json={"model": "quick", "prompt": "a", "top_p": None}).is_success
     assert (last_body(worker)["top_p"], "reasoning_effort" in last_body(worker)) == (0.9, False)
+    text = {"model": "quick", "prompt": "a", "chat_template_kwargs": {"a": 1}}
+    assert hostler.http.post("/v1/completions", json=text).is_success
     assert text_of(hostler.chat("m")) == "one two three"
     assert last_body(worker)["messages"] == HELLO
     assert len(worker.seen("start")) == 1
+
+
+def test_an_empty_system_prompt_drops_the_bases():
+    assert [Preset(system=own).over(Preset(system="Base.")).system for own in (None, "")] == ["Base.", ""]
 
 
 def test_presets_work_on_either_side_of_a_pairing_and_a_missing_base_says_so(lab):

@@ -1,6 +1,7 @@
 """A background request's side of making way for interactive ones. fleet/scheduler.py says when it has to."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ class Background:
         self.patience = patience  # After waiting this long in vain, it gets a turn.
         self.turn_ends_at = 0.0
         self.is_asked = False  # It has been asked to pause, and has yet to.
+        self.is_outside_pool = False  # Its latest try has a slot, but has not had room in the worker's KV pool.
         self.loses_nothing: Callable[[], bool] | None = None  # Whether the running try could be taken up again.
         self._wait: asyncio.Timeout | None = None
 
@@ -32,6 +34,7 @@ class Background:
     def running(self, loses_nothing: Callable[[], bool]) -> Iterator[None]:
         """Surrounds a try that can be paused whenever `loses_nothing()`."""
         self.loses_nothing = loses_nothing
+        self.is_outside_pool = False
         try:
             yield
         finally:
@@ -42,6 +45,24 @@ class Background:
         """Keeps it from being paused for a while, so that a request that has waited long gets something done."""
         self.turn_ends_at = time.monotonic() + _TURN_SECONDS
         self.is_asked = False
+
+    def hold_turn(self) -> None:
+        """Gives it a turn whose time doesn't run until `begin_turn`."""
+        self.turn_ends_at = math.inf
+        self.is_asked = False
+
+    @contextmanager
+    def waiting_for_pool(self) -> Iterator[None]:
+        """Surrounds the wait for room in a KV pool. A turn that was spent there would get nothing done."""
+        self.is_outside_pool = True
+        if time.monotonic() < self.turn_ends_at:
+            self.hold_turn()
+        try:
+            yield
+            self.is_outside_pool = False
+        finally:
+            if self.turn_ends_at == math.inf:
+                self.begin_turn()
 
     def ask_to_pause(self) -> None:
         self.is_asked = True

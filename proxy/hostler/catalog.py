@@ -230,7 +230,7 @@ class Catalog:
         if not near:
             near = [known for known in self._by_folded_name if name in known][:3]
         if not near:
-            return f"GET /v1/models lists them all, such as {', '.join(list(self.models)[:5])}."
+            return f"`hostler models` and GET /v1/models list them all, such as {', '.join(list(self.models)[:5])}."
         models = dict.fromkeys(model for known in near for model in self._by_folded_name[known])
         return f"Did you mean {' or '.join(models)}?"
 

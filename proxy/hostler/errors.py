@@ -38,6 +38,7 @@ class HostlerError(Exception):
     in_doubt: bool = False  # The worker answered 500, which may yet prove to be the request's fault.
     sizes: tuple[int, int] | None = None  # For a prompt that is too long: its tokens, and the context's.
     quote_start: int | None = None  # Where a worker's own words begin in the message. They may repeat the prompt.
+    quotes_reply: bool = False  # Those words are, or hold, a part of the reply.
 
     @property
     def text(self) -> str:

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from hostler.background import Background
 from hostler.caches.admission import Admission, Claim
 from hostler_backends.protocol.request import Kind, Request
 
@@ -62,3 +63,23 @@ async def test_none_passes_a_request_that_has_waited_long_until_it_gives_up(monk
     assert not small.done()
     large.cancel()
     await asyncio.wait_for(small, 10)
+
+
+def test_a_turn_is_not_spent_on_waiting_for_room():
+    async def check():
+        admission = Admission(POOL, count_tokens)
+        interactive, starved = claim(600), claim(600)
+        background = starved.background = Background(patience=120)
+        await admission.enter(interactive)
+        with background.running(lambda: True):
+            background.begin_turn()
+            entering = asyncio.create_task(admission.enter(starved))
+            await asyncio.sleep(0)
+            much_later = background.patience + asyncio.get_running_loop().time()
+            assert (background.is_outside_pool, background.may_be_paused(much_later)) == (True, False)
+            admission.leave(interactive)
+            await entering
+            assert (background.is_outside_pool, background.may_be_paused(much_later)) == (False, True)
+            assert not background.may_be_paused(asyncio.get_running_loop().time())
+
+    asyncio.run(check())

@@ -125,6 +125,7 @@ def test_nothing_is_silently_retyped(read, tmp_path):
         ("env: {LD_LIBRARY_PATH: $ORIGIN/../lib}", {"LD_LIBRARY_PATH": "$ORIGIN/../lib"}),
         ("env: A=a=1,b=2", {"A": "a=1,b=2"}),
         ("context: 1_6384", 16384),
+        ("env: [A=--lora=~/x]", {"A": f"--lora={Path.home()}/x"}),
         ("env: [A=b=c, B=~/x]", {"A": "b=c", "B": str(Path.home() / "x")}),
         ("args: -t 4 --alias 'a b'", ("-t", "4", "--alias", "a b")),
         ("args: ['$${HOME}']", ("${HOME}",)),

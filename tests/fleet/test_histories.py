@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hostler.errors import HostlerError
-from hostler.fleet import State
+from hostler.fleet import State, Ticket
 from hostler.variants import Variant
 from support import prompts
 from support.scheduling import variant
@@ -105,7 +105,7 @@ class Story:
         wanted = self.world.variants[number]
         if isinstance(wanted, Variant):
             with suppress(HostlerError):
-                await self.world.fleet.load([wanted])
+                await self.world.fleet.load(Ticket(asyncio.get_running_loop().time(), [wanted]))
 
 
 @settings(max_examples=3 * settings.default.max_examples)

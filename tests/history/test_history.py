@@ -58,7 +58,9 @@ def test_it_outlasts_a_restart_and_answers_who_used_what(lab):
         ({"status": 400, "body": {"error": "cannot parse diagnosis is private"}}, "cannot parse […]"),
         ({"status": 422, "body": {"detail": [{"input": PROMPT}]}}, "[…]"),
         ({"status": 500, "body": {"error": "bad token diagnosis"}}, "bad token […]"),
-        ({"raw": ["my diagnosis"]}, "not an OpenAI reply: my […]"),
+        ({"status": 500, "body": {"error": "cannot parse at 3: a secret"}}, "cannot parse at 3[…]"),
+        ({"status": 400, "body": {"error": {"message": "no DIAGNOSIS", "code": "my diagnosis"}}}, "no […]"),
+        ({"raw": ["a secret"]}, "not an OpenAI reply: […]"),
     ],
 )
 def test_it_has_the_clients_error_up_to_where_that_quotes_the_prompt(lab, script, kept):
@@ -68,6 +70,13 @@ def test_it_has_the_clients_error_up_to_where_that_quotes_the_prompt(lab, script
     assert hostler.requests(limit=1)[0]["error_message"].endswith(kept)
     stop(hostler.process)
     assert [word for word in (b"diagnosis", b"secret") if word in file_of(lab).read_bytes()] == []
+
+
+def test_it_has_no_value_that_was_refused(lab):
+    hostler = lab.serving(lab.scripted())
+    body = {"model": "m", "max_tokens": 9, "messages": [{"role": "diagnosis", "content": "Hi"}]}
+    assert "diagnosis" in hostler.http.post("/v1/messages", json=body).text
+    assert hostler.requests()[-1]["error_message"].endswith("value […]")
 
 
 def test_two_hostlers_share_it(lab, later):

@@ -94,6 +94,7 @@ def test_a_rerank_scores_all_documents_though_one_is_long(lab):
     documents = ["Paris is in France.", LONG, "Tea is hot."]
     results = post(hostler, "/rerank", query="Where did the horse run?", documents=documents).json()["results"]
     assert (results[0]["index"], len(results)) == (1, 3)
+    assert post(hostler, "/rerank", query="horse", documents=[{"text": LONG}]).is_success
     scores = post(hostler, "/rerank", query=LONG, texts=documents, return_text=True).json()
     assert {each["index"]: each["text"] for each in scores} == dict(enumerate(documents))
     assert post(hostler, "/rerank", query="a", documents=documents, truncate=False).status_code == 400

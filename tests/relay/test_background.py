@@ -105,3 +105,23 @@ def test_another_hostler_is_told_the_priority_and_a_wrong_one_is_refused(lab):
     assert wait_until(far.requests)[-1]["priority"] == "background"
     refused = near.http.post("/v1/chat/completions", json=body, headers={"x-hostler-priority": "low"})
     assert (refused.status_code, "`background` or `interactive`" in refused.text) == (400, True)
+
+
+def test_a_reply_makes_way_on_a_worker_that_other_background_work_is_evicting(lab, later):
+    worker = lab.scripted()
+    models = {name: worker.variant(memory="3GiB", continues=True) for name in ("m", "batch")}
+    hostler = lab.hostler(memory="4GiB", swap_after="1ms", models=models)
+    paused = in_background(hostler, later)
+    evicting = later(hostler.chat, "batch", service_tier="flex")
+    wait_until(lambda: hostler.workers("draining"))
+    assert text_of(hostler.chat()) == text_of(paused.result()) == "one two three"
+    hostler.http.post("/hostler/unload", json={"model": "m"})
+    assert evicting.result().is_success
+
+
+def test_a_preset_makes_embeddings_background_work(lab):
+    nightly = {"base": "m", "request": {"service_tier": "flex"}}
+    hostler = lab.hostler(models={"m": lab.scripted().variant(), "nightly": nightly})
+    for fields in ({}, {"service_tier": "default"}):
+        assert hostler.http.post("/v1/embeddings", json={"model": "nightly", "input": "a", **fields}).is_success
+    assert [each["priority"] for each in hostler.requests()] == ["background", "interactive"]

@@ -43,7 +43,8 @@ def test_a_key_uses_only_its_models_by_any_name(as_key, path):
     for name in ("private", "PRIVATE:other", "gpt-5"):
         reply = chat(indexer, name, path)
         assert (reply.status_code, "The key indexer may not use" in reply.text) == (403, True)
-    assert "private" not in chat(indexer, "privat_", path).text
+    for name in ("privat_", "gpt-5"):
+        assert "private" not in chat(indexer, name, path).text
 
 
 def test_the_lists_and_the_feed_have_only_its_models(as_key):
@@ -55,6 +56,26 @@ def test_the_lists_and_the_feed_have_only_its_models(as_key):
     with indexer.stream("GET", "/hostler/feed") as feed:
         offer = next(line for line in feed.iter_lines() if '"offer"' in line)
     assert [each["model"] for each in json.loads(offer.removeprefix("data: "))["variants"]] == ["embed-small"]
+
+
+def test_the_feed_has_no_request_of_another_key(lab, later):
+    worker = lab.scripted()
+    hostler = lab.hostler(api_keys=KEYS, models={"m": worker.variant()})
+    reply = later(hostler.chat, script={"gate": "go"})
+    wait_until(lambda: worker.seen("request"))
+    with hostler.http.stream("GET", "/hostler/feed", headers={"authorization": f"Bearer {SECRETS[3]}"}) as feed:
+        report = next(feed.iter_lines())
+    worker.open("go")
+    assert reply.result().is_success
+    assert json.loads(report.removeprefix("data: ")).get("requests", {}) == {}
+
+
+def test_only_an_administrator_decides_how_long_a_model_stays(hostler, as_key):
+    chat(as_key("owner"), "private", "/api/chat", keep_alive=-1)
+    chat(as_key("guest"), "private")
+    as_key("guest").post("/api/generate", json={"model": "private"})
+    (expiry,) = (each["expires_at"] for each in hostler.http.get("/api/ps").json()["models"] if "priv" in each["name"])
+    assert expiry > "2100"
 
 
 def test_only_an_administrator_loads_unloads_and_looks_inside(hostler, as_key):
@@ -74,6 +95,8 @@ def test_records_and_metrics_have_the_name_and_each_key_sees_only_its_own(hostle
     before = hostler.metric("generation_tokens_total", key="guest") or 0
     chat(guest, "private")
     chat(guest, SECRETS[3])
+    assert chat(guest, f"gpt-{SECRETS[3]}").is_success
+    before += 3
     chat(as_key("indexer"), "embed-small")
     hostler.chat("private")
     assert hostler.metric("generation_tokens_total", key="guest") == before + 3

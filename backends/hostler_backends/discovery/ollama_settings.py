@@ -24,4 +24,4 @@ def read_preset(blobs: Mapping[str, Path]) -> Preset:
         with suppress(InvalidField):
             check_setting(name, value)
             request[name] = value
-    return Preset(request=request, system=system)
+    return Preset(request=request, system=system or None)

@@ -23,14 +23,15 @@ _OF_CLIENT = {"model", "messages", "prompt", "input", "stream", "stream_options"
 class Preset:
     request: Json = field(default_factory=dict)  # The client's values win over these.
     force: Json = field(default_factory=dict)  # These win over the client's.
-    system: str = ""  # For a chat that has no system message.
+    system: str | None = None  # For a chat that has no system message. An empty one drops its base's.
 
     def __bool__(self) -> bool:
         return bool(self.request or self.force or self.system)
 
     def over(self, base: "Preset") -> "Preset":
         """Returns it with whatever of its base's it doesn't set itself."""
-        return Preset(overlay(base.request, self.request), overlay(base.force, self.force), self.system or base.system)
+        system = base.system if self.system is None else self.system
+        return Preset(overlay(base.request, self.request), overlay(base.force, self.force), system)
 
 
 def check_setting(name: str, value: object) -> None:

@@ -10,7 +10,7 @@ A background request waits behind the interactive ones, and is paused if one of 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 from hostler_backends.protocol.request import Request
@@ -57,6 +57,12 @@ class Admission:
 
     async def enter(self, claim: Claim) -> None:
         """Waits until the pool has room for the claim."""
+        with claim.background.waiting_for_pool() if claim.background else nullcontext():
+            await self._wait_for_room(claim)
+        if not self._is_too_long(claim):
+            self._admitted.append(claim)
+
+    async def _wait_for_room(self, claim: Claim) -> None:
         self._waiting[claim] = time.monotonic()
         try:
             while not (self._is_too_long(claim) or (self._may_go_next(claim) and self._fits(claim))):
@@ -70,8 +76,6 @@ class Admission:
         finally:
             del self._waiting[claim]
             self._wake_waiting()
-        if not self._is_too_long(claim):
-            self._admitted.append(claim)
 
     def leave(self, claim: Claim) -> None:
         if claim in self._admitted:
@@ -85,7 +89,7 @@ class Admission:
     async def _wait_for_change(self, claim: Claim) -> None:
         now = time.monotonic()
         if claim.background and now >= self._waiting[claim] + claim.background.patience:
-            claim.background.begin_turn()
+            claim.background.hold_turn()
         in_background = [each.background for each in self._admitted if each.background]
         if claim.background or not in_background:
             await self._has_changed.wait()

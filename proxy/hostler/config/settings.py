@@ -74,7 +74,7 @@ class ModelSettings:
     base: Annotated[str | None, Value.text] = None
     request: Annotated[Json, presets.request_fields] = field(default_factory=dict)
     force: Annotated[Json, presets.request_fields] = field(default_factory=dict)
-    system: Annotated[str, presets.prompt] = ""
+    system: Annotated[str | None, presets.prompt] = None
 
     variants: tuple[VariantSettings, ...] = ()  # A model with a `base` has none of its own.
     base_place: str = field(default="", compare=False)  # The file, line and key, for messages.

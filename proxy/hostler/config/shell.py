@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from pathlib import Path
 
 from .document import QUOTED, Value
 
@@ -23,6 +24,7 @@ _MISTAKES = {
     re.compile(r"(?:^|[\s=])[\u201c\u201e\u2018]"): 'has a curly quote, as some editors type them. Use " instead.',
     re.compile(r"\{\s*''\s*:"): "holds JSON, which would lose its quotes. Put single quotes around it.",
 }
+_HOME = re.compile(r"\A((?:--?[\w-]+=)?)~/")
 _OPERATORS = {"|", "&&", "||", ";", ">", "2>&1", "&"}
 _SHELLS = ("sh", "bash", "zsh", "dash", "ksh", "fish", "ssh")  # These read the variables in their own arguments.
 
@@ -131,9 +133,9 @@ def _shell_line(value: Value) -> str:
 
 
 def _expand(value: Value, word: str) -> str:
-    """Reads a word's variables and its leading ~/. ${PORT} stays, to be filled in when the program starts."""
+    """Reads a word's variables, and a ~/ at its start or after `--flag=`. ${PORT} stays, to be filled in later."""
     word = value.expand(word, keep="PORT")
-    return os.path.expanduser(word) if word.startswith("~/") else word  # noqa: PTH111
+    return _HOME.sub(lambda match: f"{match[1]}{Path.home()}/", word)
 
 
 def _resolve_path(value: Value, word: str) -> str:

@@ -25,8 +25,12 @@ def with_preset(request: Request, preset: Preset) -> Request:
         read_again = _chat(request, preset)
     elif request.kind is Kind.COMPLETION:
         preset = Preset(_for_text(preset.request), _for_text(preset.force))
-        members = read_members(msgspec.json.encode(_fields(request, preset)))
+        # Only a chat's variables have been checked, and a text completion has no use for them.
+        other = {name: value for name, value in request.other.items() if name != "chat_template_kwargs"}
+        members = read_members(msgspec.json.encode(_fields(replace(request, other=other), preset)))
         read_again = completion_request(members, check_fields(members, fields.COMPLETION))
+    elif request.kind in (Kind.EMBEDDINGS, Kind.RERANK):
+        return _with_service_tier(request, preset)
     else:
         return request
     return replace(
@@ -41,6 +45,14 @@ def with_preset(request: Request, preset: Preset) -> Request:
         names_stop=request.names_stop,
         keep_alive=request.keep_alive,
     )
+
+
+def _with_service_tier(request: Request, preset: Preset) -> Request:
+    """Applies the one setting that means something where nothing is generated."""
+    tier = preset.force.get("service_tier") or request.other.get("service_tier") or preset.request.get("service_tier")
+    if tier is None:
+        return request
+    return replace(request, other={**request.other, "service_tier": Raw(msgspec.json.encode(tier))})
 
 
 def _chat(request: Request, preset: Preset) -> Request:

@@ -20,7 +20,7 @@ def explain_swap(evicted: Worker, for_group: WorkerGroup, snapshot: Snapshot) ->
     needed = size_words(variant.footprint.of(1))
     free = size_words(max(snapshot.budget - reserved_bytes(snapshot.groups), 0))
     if not evicted.grants:
-        why = "it had been idle for the longest"
+        why = "it was idle"
     elif all(grant.background for grant in evicted.grants):
         why = "it had only background work"
     else:

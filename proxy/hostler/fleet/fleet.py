@@ -143,21 +143,20 @@ class Fleet:
 
     # Loading and unloading
 
-    async def load(
-        self, variants: Sequence[Variant], keep_alive: float | None = None, background: Background | None = None
-    ) -> Worker:
-        """Returns a ready worker of one of the variants. Unless one is running, it waits its turn as a request does."""
-        running = self.running(variants)
+    async def load(self, ticket: Ticket) -> Worker:
+        """Returns a ready worker for the ticket. Unless one is running, it waits its turn as a request does."""
+        running = self.running(ticket.variants)
         if running:
             worker = running[0]
         else:
-            grant = await self.acquire(Ticket(time.monotonic(), variants, background=background))
+            grant = await self.acquire(ticket)
             self.release(grant, succeeded=None)
             worker = grant.worker
         worker.last_used = time.monotonic()
-        if background is None:
+        if ticket.background is None:
             worker.interactive_at = worker.last_used
-        worker.keep_alive = keep_alive
+        if ticket.sets_keep_alive:
+            worker.keep_alive = ticket.keep_alive
         self._replan()
         return worker
 
@@ -219,10 +218,10 @@ class Fleet:
         worker.in_flight -= 1
         worker.exclusive = False
         worker.last_used = time.monotonic()
-        if grant.background:
-            worker.group.background_ran_at = worker.last_used
-        else:
+        if grant.background is None:
             worker.interactive_at = worker.last_used
+        elif not grant.background.is_outside_pool:
+            worker.group.background_ran_at = worker.last_used
         if succeeded:
             worker.strikes = 0
             worker.trial_at = 0
@@ -372,7 +371,8 @@ class Fleet:
         worker.grants.append(grant)
         worker.in_flight += 1
         worker.exclusive = waiter.ticket.alone
-        worker.keep_alive = waiter.ticket.keep_alive
+        if waiter.ticket.sets_keep_alive:
+            worker.keep_alive = waiter.ticket.keep_alive
         worker.last_used = now
         self._watchdogs[worker].watch()
         self._queue.admit(waiter, grant)

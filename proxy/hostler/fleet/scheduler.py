@@ -59,6 +59,7 @@ def _tend(draft: Draft, group: WorkerGroup) -> None:
         if draft.load(worker) == 0 and _should_stop(draft, worker):
             draft.actions.append(Stop(worker))
         elif worker.end is End.EVICTED:
+            # One that leaves for another reason may have no successor that could resume its replies.
             _pause_if_in_the_way(draft, worker)
     waiting_since = group.drained_at if group.variant.settings.pinned else None
     for _ in range(group.wanted - draft.planned_size(group)):
@@ -84,6 +85,7 @@ def _find_room(draft: Draft) -> None:
 
 
 def _pause_if_in_the_way(draft: Draft, evicted: Worker) -> None:
-    """Pauses an evicted worker's background requests, unless only other background work waits for its memory."""
-    if any(request.priority is not Priority.BACKGROUND for request in draft.start_requests):
+    """Pauses an evicted worker's background requests, if an interactive one waits for its memory or its model."""
+    needs_memory = any(request.priority is not Priority.BACKGROUND for request in draft.start_requests)
+    if needs_memory or draft.has_interactive_waiter(evicted.group):
         draft.pause(draft.pausable(evicted))

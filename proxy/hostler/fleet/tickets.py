@@ -25,6 +25,7 @@ class Ticket(Struct, frozen=True):
     peer: str = ""  # The Hostler that has forwarded it, if one has.
     background: Background | None = None  # It is None for an interactive request.
     was_paused: bool = False
+    sets_keep_alive: bool = True  # Only an administrator decides how long a model stays loaded for everybody.
 
 
 class Estimate(Struct, frozen=True, gc=False):

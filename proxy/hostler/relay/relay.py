@@ -11,7 +11,7 @@ from ..background import Background, Paused
 from ..caches import Conversations
 from ..catalog import Selection
 from ..errors import HostlerError, not_allowed, not_an_admin
-from ..fleet import Fleet
+from ..fleet import Fleet, Ticket
 from ..inventory import Inventory
 from ..offload import offload
 from ..records import PAUSED
@@ -42,9 +42,6 @@ class Relay:
         elif isinstance(call, Count):
             await sink.finish({"prompt_tokens": await self._count(call.request, sender, meter)})
         else:
-            if call.keep_alive is not None and not sender.rights.is_admin:
-                # It would unload the model for everybody, or keep it for ever.
-                call = replace(call, keep_alive=None)
             if call.images_optional:
                 call = text_only_fallback(call, await self.select(call.model, sender, meter))
             await sink.finish(await self._answer(call, sender, sink, meter))
@@ -78,6 +75,8 @@ class Relay:
             selection = await self.select(name, sender, meter)
             variants = variants_to_try(state, await attempt.candidates(selection))
             ticket = await attempt.ticket(variants, state)
+            if not sender.rights.is_admin:
+                ticket = replace(ticket, sets_keep_alive=False)
             meter.waiting_for = self._fleet.groups_of(variants)
             worker = None
             try:
@@ -101,7 +100,11 @@ class Relay:
         if load.keep_alive != 0:
             variants = selection.able_to(frozenset())
             meter.waiting_for = self._fleet.groups_of(variants)
-            await self._fleet.load(variants, load.keep_alive if is_admin else None, self._background_of(sender))
+            background = self._background_of(sender)
+            ticket = Ticket(
+                meter.arrived, variants, keep_alive=load.keep_alive, background=background, sets_keep_alive=is_admin
+            )
+            await self._fleet.load(ticket)
         elif is_admin:
             await self._fleet.unload(selection.variants)
         else:
@@ -124,12 +127,18 @@ class Relay:
             if rights.models is not None and error.code == "model_not_found":
                 # This raises in words that suggest only the key's own models.
                 self._inventory.catalog.for_key(rights).select(name)
+                raise _not_for_key(rights.name, name) from None
             raise
-        meter.model = selection.model.name
         if not rights.allows(selection.model.name, *selection.model.aliases):
-            fix = "Use one that GET /v1/models lists, or add it to the key's `models` in `api_keys`."
-            raise not_allowed(f"The key {rights.name} may not use {selection.model.name}. {fix}")
+            raise _not_for_key(rights.name, name)
+        meter.model = selection.model.name
         return selection.for_peer(sender.variant_id) if sender.peer else selection
+
+
+def _not_for_key(key_name: str, asked_name: str) -> HostlerError:
+    """Refuses a model by the name that was asked for, since its other names are hidden from the key."""
+    fix = "Use one that GET /v1/models lists, or add it to the key's `models` in `api_keys`."
+    return not_allowed(f"The key {key_name} may not use {asked_name}. {fix}")
 
 
 def text_only_fallback(request: Request, selection: Selection) -> Request:

@@ -39,6 +39,8 @@ async def _with_shorter(request: Request, field: str, engine: EngineApi, limit: 
     for each in [value] if is_one else value:
         if isinstance(each, str):
             inputs.append(await engine.shortened(each, limit))
+        elif isinstance(each, dict) and isinstance(each.get("text"), str):
+            inputs.append(each | {"text": await engine.shortened(each["text"], limit)})
         else:
             inputs.append(each[:limit] if isinstance(each, list) else each)
     encoded = await offload(request.size, msgspec.json.encode, inputs[0] if is_one else inputs)

@@ -21,6 +21,7 @@ _OWN_TROUBLE = re.compile(
     re.IGNORECASE,
 )
 _TAG = re.compile("<[^<>]*>")
+_CODE = re.compile(r"[\w.-]+")
 _TOKEN_COUNT = re.compile(r"(\d{1,9}) (?:input )?tokens")
 
 
@@ -83,7 +84,7 @@ def _by_cause(who: str, cause: Cause, status: int, error: Json, said: str) -> Ho
         case Cause.BAD_OUTPUT:
             fix = "Try again, or simplify the schema or tools."
             message = f"{who} can't parse its model's output. {fix} It said: {said}"
-            return HostlerError(502, "bad_output", message, Culprit.NOBODY)
+            return HostlerError(502, "bad_output", message, Culprit.NOBODY, quotes_reply=True)
         case Cause.BAD_REQUEST:
             return bad_request(said)
         case Cause.UNSUPPORTED:
@@ -101,7 +102,10 @@ def _by_status(who: str, status: int, error: Json, said: str) -> HostlerError:
         message = f"{who} is busy: {said}"
         return HostlerError(429, "worker_busy", message, Culprit.NOBODY, Retry.ELSEWHERE, retry_after=1)
     if 400 <= status < 500:
-        code = error["code"] if isinstance(error.get("code"), str) else "invalid_request"
+        # A code is logged and recorded, so a sentence in its place is dropped.
+        code = error.get("code")
+        if not (isinstance(code, str) and _CODE.fullmatch(code)):
+            code = "invalid_request"
         param = error["param"] if isinstance(error.get("param"), str) else None
         return HostlerError(status, code, said, param=param)
     failure = worker_failed(f"{who} failed with a {status}: {said}")

@@ -169,9 +169,9 @@ class Transfer(ABC):
         if self.open.progress or not self._start:
             return not_a_reply(self._upstream.name)
         came = self._upstream.client.redact(describe_body(self._start))
-        return with_quote(
-            worker_failed(f"{self._upstream.name} sent something that is not an OpenAI reply: {came}"), came
-        )
+        error = worker_failed(f"{self._upstream.name} sent something that is not an OpenAI reply: {came}")
+        error.quotes_reply = True
+        return with_quote(error, came)
 
 
 def not_a_reply(worker_name: str) -> HostlerError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Annotated
@@ -15,7 +16,7 @@ from ..catalog import Selection
 from ..dialects import DEFAULT, DIALECTS, View, ViewContext
 from ..dialects.body import read_as
 from ..errors import bad_request, not_an_admin
-from ..fleet import Fleet
+from ..fleet import Fleet, Ticket
 from ..inventory import Inventory
 from ..logs import journal
 from ..metrics import CONTENT_TYPE, Metrics
@@ -128,7 +129,7 @@ class Admin:
     async def _load(self, request: Request) -> Response:
         named = await _named_in(request)
         selection = named.narrow(await self._inventory.select(named.model_name))
-        worker = await self._fleet.load(selection.able_to(frozenset()))
+        worker = await self._fleet.load(Ticket(time.monotonic(), selection.able_to(frozenset())))
         return _json({"worker": worker_status(worker)})
 
     async def _unload(self, request: Request) -> Response:

@@ -51,7 +51,9 @@ class Endpoint:
         try:
             call, new_writer = await _receive_call(route, body)
             responder.use_writer(new_writer, call.attachments if isinstance(call, Request) else ())
-            meter.asked_name = (call.request if isinstance(call, Count) else call).model[:_LONGEST_NAME]
+            # A client may have put its key in the place of the model's name.
+            asked_name = self.settings.redact((call.request if isinstance(call, Count) else call).model)
+            meter.asked_name = asked_name[:_LONGEST_NAME]
             with watcher:
                 call = await self._with_preset(call, sender, meter)
                 if isinstance(call, Request) and call.other.get("service_tier") == _FLEX:
@@ -68,8 +70,6 @@ class Endpoint:
         self.open_meters.remove(meter)
         message = None
         if failure:
-            # A client may have put its key in the place of the model's name.
-            meter.asked_name = self.settings.redact(meter.asked_name)
             message = self.settings.redact(message_for_record(failure, call if isinstance(call, Request) else None))
         record = meter.record(failure, watcher.client_left, message)
         for listener in self._listeners:

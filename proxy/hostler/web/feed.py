@@ -48,7 +48,7 @@ class Feeds:
             while not (leaving.done() or self._is_closing) and (rights := rights_now()):
                 changes = self._fleet.changes
                 catalog = self._inventory.catalog.for_key(rights)
-                events = encode_event(self._report(catalog, peer))
+                events = encode_event(self._report(catalog, peer, rights))
                 if offered != (self._inventory.catalog, self.addresses, rights):
                     offered = (self._inventory.catalog, self.addresses, rights)
                     events += encode_event(Offer(_offered(catalog), self.addresses))
@@ -66,7 +66,7 @@ class Feeds:
             leaving.cancel()
         await send({"type": "http.response.body", "body": b""})
 
-    def _report(self, catalog: Catalog, peer: str) -> Report:
+    def _report(self, catalog: Catalog, peer: str, rights: Rights) -> Report:
         now = time.monotonic()
         workers = self._fleet.workers.values()
         neighbours = sum(1 for worker in workers for grant in worker.grants if grant.peer != peer and worker.pid)
@@ -77,7 +77,8 @@ class Feeds:
         for group in self._fleet.groups_of(catalog.variants):
             if not group.variant.is_on_hostler:
                 states[group.variant.id] = self._state_of(group, peer, neighbours, queued.count(group), now)
-        progress = {meter.sender.request_id: meter.progress() for meter in self._meters if meter.sender.peer == peer}
+        own = [meter for meter in self._meters if meter.sender.peer == peer and meter.sender.rights.name == rights.name]
+        progress = {meter.sender.request_id: meter.progress() for meter in own}
         return Report(states, progress)
 
     def _state_of(self, group: WorkerGroup, peer: str, neighbours: int, queued: int, now: float) -> FarState:

@@ -29,10 +29,10 @@ class Requests:
         if not rights.is_admin and query.equal.setdefault("key", rights.name) != rights.name:
             raise not_an_admin(rights.name)
         following = None
-        if any(name in parameters for name in _PARAMETERS):
+        if not rights.is_admin or any(name in parameters for name in _PARAMETERS):
             records, following = await self._history.page(query)
         else:
-            records = [each for each in self._history.recent() if rights.is_admin or each["key"] == rights.name]
+            records = self._history.recent()
         meters = [each for each in self._meters if rights.is_admin or each.sender.rights.name == rights.name]
         # In a long queue, those that run and those that have waited for the longest matter the most.
         meters.sort(key=lambda meter: (meter.worker is None, meter.sender.is_background, meter.arrived))
