@@ -23,7 +23,7 @@ class Phases(Struct, frozen=True, gc=False):
     decode: float = 0
 
 
-class Try(Struct, frozen=True):
+class Try(Struct, frozen=True, gc=False):
     """One of a request's turns on a worker, with the wait before it."""
 
     worker: str
@@ -37,13 +37,14 @@ class Try(Struct, frozen=True):
     cached_tokens: int | None = None  # Of its own prompt, which includes the reply so far if it resumes.
 
 
-class Tokens(Struct, frozen=True):
+class Tokens(Struct, frozen=True, gc=False):
     prompt: int  # These include the cached ones.
     cached: int
     output: int
 
 
-class RequestRecord(Struct, frozen=True, kw_only=True):
+# Records wait a second to be written. They form no cycles, so the garbage collector need not look through them.
+class RequestRecord(Struct, frozen=True, kw_only=True, gc=False):
     """What happened to one request. It holds nothing of the prompt or the reply. Durations are in seconds."""
 
     id: str

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ SCHEMA_VERSION = 1
 MAX_BYTES = 2**30
 
 _BUSY_SECONDS = 2  # Another Hostler's write is waited for this long.
+# Each statement gives up the GIL and must win it back from the event loop, which costs more than a row does.
+_ROWS_PER_INSERT = 30
 _ROWS_PER_DELETE = 5000  # Another Hostler can't write meanwhile, so each delete is kept short.
 _ROWS_PER_SEARCH = 40_000  # A page looks at so many rows, unless an index finds them.
 
@@ -42,7 +45,8 @@ _SCHEMA = (
     *(f"CREATE INDEX by_{name} ON requests ({name})" for name in ("time", *_INDEXED)),
     f"PRAGMA user_version = {SCHEMA_VERSION}",
 )
-_INSERT = f"INSERT INTO requests ({', '.join(_ALL_COLUMNS)}) VALUES ({', '.join('?' * len(_ALL_COLUMNS))})"
+_INSERT = f"INSERT INTO requests ({', '.join(_ALL_COLUMNS)}) VALUES "
+_ROW = f"({', '.join('?' * len(_ALL_COLUMNS))})"
 _plain_values = itemgetter(*_COLUMNS)
 
 Record = dict[str, Any]
@@ -109,7 +113,9 @@ class Store:
         rows = [_row_of(record) for record in records]
         with self.db:
             self.db.execute("BEGIN IMMEDIATE")
-            self.db.executemany(_INSERT, rows)
+            for start in range(0, len(rows), _ROWS_PER_INSERT):
+                batch = rows[start : start + _ROWS_PER_INSERT]
+                self.db.execute(_INSERT + ", ".join([_ROW] * len(batch)), list(chain.from_iterable(batch)))
 
     def trim(self, max_age: float, max_bytes: int) -> bool:
         """Deletes some of what is too old or too much, and says whether there is more of that."""
