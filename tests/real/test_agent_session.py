@@ -137,7 +137,8 @@ def test_the_page_says_why_a_prompt_was_read_again(lab):
     for first in ("Hello. ", "Changed. "):
         agent.ask([{"role": "user", "content": first * 20}, *users_turn()], tools=None)
     with new_page() as page:
-        page.goto(f"{agent.hostler.url}/ui")
+        page.goto(f"{agent.hostler.url}/ui#/history")
         lines = [re.compile(r"\d+ read again: the client changed message 1"), "first turn"]
-        expect(page.locator("#requests .entry")).to_contain_text(lines)
+        expect(page.locator("#requests details")).to_contain_text(lines)
+        page.get_by_role("link", name="Now").click()
         expect(page.locator("#reread")).to_contain_text(re.compile(r"\d+ because the client changed a message"))

@@ -124,12 +124,12 @@ def test_decoding_leaves_no_chain_of_unevaluated_nodes(mlx, family):
 def test_a_worker_wires_no_more_than_its_limit_wherever_mlx_lm_asks(mlx, monkeypatch):
     from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-    from hostler_backends.workers import mlx_worker
+    from hostler_backends.workers import mlx_memory
 
     wired = []
     monkeypatch.setattr(mlx.core, "device_info", lambda: {"max_recommended_working_set_size": 2**35})
     monkeypatch.setattr(mlx.core, "set_wired_limit", wired.append)
-    mlx_worker._cap_wiring(2**30)
+    mlx_memory._cap_wiring(2**30)
     maybe_set_recommended_wired_limit()
     assert wired == [2**30]
 
