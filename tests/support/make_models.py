@@ -14,7 +14,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import parrot
-from huggingface_hub import snapshot_download
+from checkpoints import fetch
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBED = "sentence-transformers/all-MiniLM-L6-v2"
@@ -25,10 +25,6 @@ Q = gguf.GGMLQuantizationType
 Kind = gguf.TokenType
 FILE_TYPES = {Q.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0, Q.Q4_0: gguf.LlamaFileType.MOSTLY_Q4_0}
 SCORING_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
-
-
-def fetch(repo: str) -> Path:
-    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 
 
 def weights(folder: Path) -> dict[str, np.ndarray]:

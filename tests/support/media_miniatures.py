@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from support import miniatures
+from support.checkpoints import fetch
 from support.miniatures import WIDTH, random_tensor, shrunk
 from support.vocabulary import END, TEMPLATE, Vocabulary
 
@@ -97,13 +98,12 @@ def reranker(folder):
 
 def whisper(folder):
     """Its layers do nothing. Each position's embedding is that of the token which is to come next."""
-    from huggingface_hub import snapshot_download
     from mlx.utils import tree_flatten
     from mlx_audio.stt.models.whisper.whisper import Model, ModelDimensions
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer
 
-    small_files = snapshot_download("openai/whisper-tiny", allow_patterns=["*.json", "*.txt"])
+    small_files = fetch("openai/whisper-tiny", with_weights=False)
     shutil.copytree(small_files, folder, ignore=shutil.ignore_patterns("*.safetensors", "generation_config.json"))
     config = json.loads((folder / "config.json").read_text()) | {"d_model": 16}
     for part in ("encoder", "decoder"):
