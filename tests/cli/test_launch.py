@@ -91,6 +91,15 @@ def test_what_is_printed_is_what_is_run_and_only_the_environment_has_the_key(lab
     assert len(hostler.workers("ready")) == 1
 
 
+def test_print_asks_for_a_key_that_only_the_config_has(lab):
+    config = write_config(lab, free_port(), api_keys=[KEY], models={"m": lab.scripted().variant()})
+    printed = lab.command("launch", "claude", "--config", config, "--print")
+    assert "Set HOSTLER_API_KEY" in printed.stderr
+    assert KEY not in printed.stdout + printed.stderr
+    printed = lab.command("launch", "claude", "--config", config, "--print", env={"HOSTLER_API_KEY": KEY})
+    assert "Set HOSTLER_API_KEY" not in printed.stderr
+
+
 def test_the_agent_gets_the_configs_key_and_none_of_the_services_secrets(lab):
     variables = lab.home / ".config/hostler/env"
     variables.parent.mkdir(parents=True)

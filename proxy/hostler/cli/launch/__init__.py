@@ -27,6 +27,8 @@ def run(arguments: Namespace) -> int:
         setup = agent.set_up(target).with_arguments(arguments.agent_arguments)
         if arguments.print:
             print(as_shell_script(setup))
+            if remote.key and not arguments.shell_environment.get("HOSTLER_API_KEY"):
+                _say("The key is not printed. Set HOSTLER_API_KEY to it before you use this.")
             if is_started_here:
                 _say("No Hostler is running. Start one with `hostler serve` before you use this.")
             return 0
