@@ -30,7 +30,9 @@ def test_an_editors_routes(lab, engine):
     assert post(hostler, "/detokenize", tokens=tokens).json()["content"] == prompt
     pieces = post(hostler, "/tokenize", content="a\xe9", with_pieces=True).json()["tokens"]
     assert [each["piece"] for each in pieces] == ["a", [0xC3], [0xA9]]
-    assert post(hostler, "/detokenize", tokens=[10**6]).status_code == 400
+    unknown = post(hostler, "/detokenize", tokens=[10**6])
+    assert unknown.status_code == 400
+    assert "takes token ids from 0 to" in unknown.text
 
     # The parrot writes its answer from "One" on only after the marker for the middle.
     filled = post(hostler, "/completions", prompt="ab", suffix="cde", temperature=0).json()
@@ -75,7 +77,10 @@ def test_embeddings_are_truncated_and_shortened_on_request(lab, engine):
     assert reply["prompt_eval_count"] == 511 + 511 + 3
     assert reply["embeddings"][0] == pytest.approx(reply["embeddings"][1], abs=1e-4)
     assert post(hostler, "/api/embed", input=LONG, truncate=False).status_code == 400
-    assert post(hostler, "/embeddings", input=LONG).json()["error"]["code"] == "context_length_exceeded"
+    for text in (LONG, LONG * 100):
+        error = post(hostler, "/embeddings", input=text).json()["error"]
+        assert error["code"] == "context_length_exceeded"
+        assert "`truncate: true`" in error["message"]
     assert post(hostler, "/embeddings", input=LONG, truncate=True).is_success
 
     def vector(**fields):

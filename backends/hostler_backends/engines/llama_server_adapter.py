@@ -11,7 +11,7 @@ from ..protocol.template_rules import TemplateRules
 from ..schemas import wanted_schema
 from .adapter import Adapter, Cause
 from .llama_server_audio import spell_audio
-from .llama_server_limits import ServerFacts, bound_fields
+from .llama_server_limits import ServerFacts, bound_fields, check_tokens
 from .llama_server_schemas import reply_schema, tool_definitions
 from .simplify import simplify
 
@@ -58,6 +58,8 @@ class LlamaServerAdapter(Adapter):
         body = super()._to_body(request)
         if request.kind in AUDIO:
             return spell_audio(request, body)
+        if request.kind is Kind.DETOKENIZE:
+            check_tokens(body["tokens"], self._facts)
         if request.kind not in GENERATING:
             return body
         bound_fields(body, self._facts)

@@ -64,3 +64,9 @@ def bound_fields(body: Json, server: ServerFacts) -> None:
             body[name] = server.context if value < 0 else int(min(value, server.context))
         elif name == "json_schema" and value:
             body[name] = reply_schema(value, server.is_old_build)
+
+
+def check_tokens(tokens: Raw, server: ServerFacts) -> None:
+    """Raises for an id that is not in the vocabulary, which the server would answer with a 500 and a C++ error."""
+    if max(msgspec.json.decode(tokens, type=list[int]), default=0) >= server.vocabulary:
+        raise UnsupportedRequest(f"takes token ids from 0 to {server.vocabulary - 1} in `tokens`.")

@@ -23,7 +23,7 @@ from .attempt import Sink
 from .lengths import long_enough
 from .meter import Meter
 from .retry import Failure, RetryState
-from .truncation import truncated
+from .truncation import offering_truncation, truncated
 from .vectors import with_dimensions
 
 # Inputs to embed go to the worker so many at a time. No reply is then large enough to hold up the event loop, each
@@ -65,7 +65,10 @@ class Documents:
         if same := [variant for variant in variants if self._paused_on and variant.runs_like(self._paused_on)]:
             return same
         self._paused_on = None
-        return await long_enough(variants, self._request)
+        try:
+            return await long_enough(variants, self._request)
+        except HostlerError as error:
+            raise offering_truncation(error, self._request, None) from None
 
     async def ticket(self, variants: list[Variant], state: RetryState) -> Ticket:
         self._machines = {variant.machine for variant in variants}
@@ -128,7 +131,7 @@ class Documents:
         return chunk
 
     def failure(self, error: HostlerError, worker: Worker | None) -> Failure:
-        return Failure(error=error, worker=worker)
+        return Failure(error=offering_truncation(error, self._request, worker), worker=worker)
 
     def _append(self, chunk: Chunk, first_index: int) -> None:
         """Makes a later batch's indexes and usage go on from those of the batches before it."""

@@ -1,5 +1,7 @@
 """Cuts the texts of an embeddings or rerank request to what an engine's context holds, by its own tokenizer."""
 
+import dataclasses
+
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
@@ -7,6 +9,7 @@ from msgspec.structs import replace
 from hostler_backends.protocol.engine_api import EngineApi
 from hostler_backends.protocol.request import Kind, Request
 
+from ..errors import HostlerError
 from ..fleet import Worker
 from ..offload import offload
 
@@ -29,6 +32,19 @@ async def truncated(worker: Worker, request: Request) -> Request:
         query = await engine.shortened(query, room // 2)
         request = replace(request, other={**request.other, "query": Raw(msgspec.json.encode(query))})
         return await _with_shorter(request, "documents", engine, room - len(await engine.tokenize(query)))
+
+
+def offering_truncation(error: HostlerError, request: Request, worker: Worker | None) -> HostlerError:
+    """Names `truncate` in the error for a text that is too long, if it would have helped."""
+    # Without a worker, the text was refused for the engines' contexts alone.
+    is_for_engine = worker is None or worker.variant.info is not None
+    could_be_cut = is_for_engine and request.kind in (Kind.EMBEDDINGS, Kind.RERANK) and not request.truncates
+    if error.code != "context_length_exceeded" or not could_be_cut:
+        return error
+    # The advice goes first, because the message may end with the engine's own words.
+    advice = "Send `truncate: true` to have long texts cut to fit. "
+    quote_start = None if error.quote_start is None else len(advice) + error.quote_start
+    return dataclasses.replace(error, message=advice + error.message, quote_start=quote_start)
 
 
 async def _with_shorter(request: Request, field: str, engine: EngineApi, limit: int) -> Request:
