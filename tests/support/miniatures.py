@@ -42,6 +42,7 @@ _TOY = {
 }
 # fmt: on
 _QUERIES = tuple(f"{name}.weight" for name in ("attn_q", "attn_q_b", "q_proj", "q_b_proj", "q_norm", "q_layernorm"))
+_NORMS_BEFORE_GELU = (".ffn_norm.weight", ".pre_ffw_norm_2.weight")  # as GGUF names them
 
 
 def shrunk(name):
@@ -63,13 +64,26 @@ def write(name, family, vocabulary, fill, model_format, folder):
         _write_gguf(family, vocabulary, fill, folder / f"{name}-F32.gguf")
 
 
+def _steadied(family, name, tensor):
+    """Scales the tensors that would magnify Gemma's rounding, which depends on the size of a batch."""
+    model_type = family.dimensions["model_type"]
+    if model_type.startswith("gemma") and name.endswith(_NORMS_BEFORE_GELU):
+        # llama.cpp looks GELU up in a 16-bit table for inputs between -10 and 10, so the inputs go far outside it.
+        # The norm that follows the feed-forward layer brings its output back to size.
+        return tensor * 10_000
+    if model_type == "gemma4_text" and name.endswith("q_norm.weight"):
+        # Gemma 4 doesn't divide its scores by the root of a head's size, so its queries need less gain than others'.
+        return tensor / 4
+    return tensor
+
+
 def _write_gguf(family, vocabulary, fill, path):
     architecture, keys, shapes = gguf_layouts.layout(family)
     writer = gguf_layouts.writer_for(path, architecture, keys)
     writer.add_file_type(LlamaFileType.ALL_F32)
     vocabulary.add_to_gguf(writer)
     for name, shape in shapes.items():
-        writer.add_tensor(name, fill(name, shape).astype("f4"))
+        writer.add_tensor(name, _steadied(family, name, fill(name, shape)).astype("f4"))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -82,7 +96,7 @@ def _write_mlx(family, vocabulary, fill, folder):
     from support import mlx_layouts
 
     shapes = mlx_layouts.stored_tensors(family, mlx_layouts.lazy_model(family))
-    tensors = {name: fill(name, tensor.shape).astype("f4") for name, tensor in shapes.items()}
+    tensors = {name: _steadied(family, name, fill(name, tensor.shape)).astype("f4") for name, tensor in shapes.items()}
     if family.dimensions["model_type"] == "gemma3_text":
         # Gemma 3 adds one to a norm's weights as it runs.
         tensors |= {name: tensor - 1 for name, tensor in tensors.items() if "norm" in name}
