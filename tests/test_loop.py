@@ -155,7 +155,7 @@ def test_a_sleep_does_not_use_up_the_time_for_draining(lab, later):
     wait_until(hostler.in_flight)
     pid = hostler.workers()[0]["pid"]
     hostler.process.terminate()
-    wait_until(lambda: "stopping" in hostler.log)
+    hostler.logs("stopping")
     mac.sleep(NIGHT, hostler.process.pid, pid)
     time.sleep(0.3)  # Hostler would end the request at its next tick.
     worker.open("go")

@@ -54,5 +54,5 @@ def test_results_of_a_newer_hostler_are_left_alone(lab, models):
     file.write_text(newer)
     (lab.folder / "config.yaml").write_text(config_text(models=models))
     assert "newer Hostler" in lab.command("bench", "m:mlx", "--config", "config.yaml", *QUICK).stderr
-    assert "newer Hostler" in lab.hostler().log
+    assert "newer Hostler" in lab.hostler().whole_log()
     assert file.read_text() == newer

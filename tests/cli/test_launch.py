@@ -86,9 +86,10 @@ def test_what_is_printed_is_what_is_run_and_only_the_environment_has_the_key(lab
         for set_by_shell in ("PWD", "OLDPWD", "SHLVL", "_"):
             record["env"].pop(set_by_shell, None)
     assert by_launch["env"] == by_shell["env"]
-    assert KEY not in printed.stdout + printed.stderr + launched.stderr + str(by_launch["words"]) + hostler.log
+    assert KEY not in printed.stdout + printed.stderr + launched.stderr + str(by_launch["words"])
     assert launched.stderr == f"Loading {name}.\n"
     assert len(hostler.workers("ready")) == 1
+    assert KEY not in hostler.whole_log()
 
 
 def test_print_asks_for_a_key_that_only_the_config_has(lab):

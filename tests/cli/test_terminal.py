@@ -38,7 +38,7 @@ def test_logs_show_and_follow_one_models_lines_as_plain_text(lab):
     followed = output.read_text()
     assert followed.count(r"m-other-0 m says \x1b[31m [key]") == 1
     assert "other says" not in followed
-    assert "says" not in hostler.log
+    assert "says" not in hostler.whole_log()
 
 
 def test_doctor_gives_the_fix_for_each_finding(lab):

@@ -27,7 +27,7 @@ def test_a_hung_worker_is_killed_and_its_reply_resumed(lab, how):
     hostler, _, pid = serving(lab)
     assert text_of(hostler.chat(stream=True, script={"break_after": 1, "break_by": how, "once": "x"})) == WHOLE
     assert not alive(pid)
-    assert "`stall_timeout`" in hostler.log
+    hostler.logs("`stall_timeout`")
 
 
 def test_a_frozen_worker_is_found_out_even_under_a_long_prompt(lab, later):
@@ -111,7 +111,7 @@ def test_one_stuck_request_goes_on_elsewhere_and_its_neighbour_is_left_alone(lab
     with hostler.stream(script={"words": ["x"], "times": 10_000, "gap": 0.01}) as neighbour:
         script = {"break_after": after, "break_by": "sleep", "once": "x"}
         assert text_of(hostler.chat(stream=True, script=script)) == WHOLE
-        assert "on one request" in hostler.log
+        hostler.logs("on one request")
         assert (alive(pid), hostler.in_flight(), len(worker.seen("request"))) == (True, 1, 3)
         assert neighbour.status_code == 200
 

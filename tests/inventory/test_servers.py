@@ -26,7 +26,8 @@ def test_a_url_works_with_or_without_v1_and_with_its_own_key(lab):
     plain.follow(models=["a"], key="changed")
     refused = hostler.chat("a")
     assert "api_key" in refused.text
-    assert "s3cret" not in refused.text + hostler.log + str(hostler.status()) + hostler.http.get("/metrics").text
+    served = refused.text + str(hostler.status()) + hostler.http.get("/metrics").text
+    assert "s3cret" not in served + hostler.whole_log()
 
 
 def test_https_is_verified(lab):

@@ -47,12 +47,14 @@ def test_from_pairing_through_restarts_to_revoking(lab):
         assert stat.S_IMODE(file_of(each).stat().st_mode) == 0o600
         assert json.loads(file_of(each).read_text())["version"] == 1
     key = json.loads(file_of(guest).read_text())["hosts"][0]["key"]
-    assert key not in file_of(host).read_text() + host.log + guest.log + json.dumps(guest.status())
+    assert key not in file_of(host).read_text() + json.dumps(guest.status())
     assert "its models are served here  up" in pairs.command(guest, "pair", "--list").stdout
     assert "box      paired" in pairs.command(guest, "status").stdout
 
+    first_runs = [host, guest]
     host = pairs.restart(host)
     guest = pairs.restart(guest)
+    assert key not in "".join(each.whole_log() for each in first_runs)
     assert text_of(guest.chat("far-only")) == WHOLE
 
     (name,) = host.status()["pairing"]["guests"]

@@ -41,7 +41,7 @@ def test_a_failed_start_excuses_no_traceback_before_or_after_it(own):
 def test_a_traceback_that_is_quoted_from_a_worker_passes(lab):
     hostler = lab.serving(lab.scripted(fail_at_start=TRACEBACK))
     assert hostler.chat().status_code == 503
-    assert "Traceback" in hostler.log
+    hostler.logs("Traceback")
     lab.stack.close()
 
 

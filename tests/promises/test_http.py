@@ -59,7 +59,7 @@ def chat_with_id(hostler, request_id, model="m", **fields):
 def logged_fields(hostler, request_id):
     """The NAME=value fields of a request's line in the log."""
     pattern = rf"^\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d INFO request (id={request_id} .*)$"
-    line = wait_until(lambda: re.search(pattern, hostler.log, re.MULTILINE), 5)[1]
+    line = wait_until(lambda: re.search(pattern, hostler.log_so_far(), re.MULTILINE), 5)[1]
     return dict(field.split("=", 1) for field in line.split())
 
 

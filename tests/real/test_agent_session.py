@@ -119,7 +119,7 @@ def test_a_chat_outlasts_tiny_requests_and_a_prompt_that_is_too_long(lab, engine
     history[0] = {"role": "system", "content": "Another."}
     agent.ask(history + users_turn(), tools=None)
     assert agent.record()["cache_miss"] == "system_changed"
-    assert "cache_miss=system_changed" in wait_until(lambda: "cache_miss" in agent.hostler.log and agent.hostler.log)
+    assert "cache_miss=system_changed" in agent.hostler.logs("cache_miss")
 
 
 def test_a_build_whose_files_have_no_checkpoints_is_named_as_the_reason(lab):

@@ -50,7 +50,7 @@ def test_an_editors_routes(lab, engine):
 def test_refusals_and_warnings_name_what_is_at_fault(lab):
     plain = real.chat_variant("llama-server", context=512, args=["--temp", "0.2"])
     hostler = lab.hostler(models={"m": plain, "mlx": real.parrot_variant("mlx-lm")})
-    assert "Write `request: {temperature: 0.2}` on the model" in hostler.log
+    hostler.logs("Write `request: {temperature: 0.2}` on the model")
     assert "no tokens to fill in" in post(hostler, "/v1/completions", prompt="a", suffix="b").text
     error = hostler.chat("mlx", mirostat=2).json()["error"]
     assert (error["param"], "typical_p" in error["message"]) == ("mirostat", False)

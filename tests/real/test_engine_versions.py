@@ -20,7 +20,7 @@ def test_the_oldest_supported_llama_server_keeps_the_whole_context_and_says_what
     hostler = lab.hostler(models={"m": real.chat_variant(real.OLDER, context=512, kv_bits=8, preload=True)})
     assert hostler.ready()[0]["parallel"] == 1
     assert hostler.chat(messages=[{"role": "user", "content": "word " * 400}], max_tokens=1).status_code == 200
-    assert "without --kv-unified, it takes one request at a time" in hostler.log
+    hostler.logs("without --kv-unified, it takes one request at a time")
     assert "one request at a time" in lab.command("doctor", env=real.older_llama_server()).stdout
 
 
@@ -60,5 +60,5 @@ def test_a_llama_server_that_has_dropped_some_flags_still_serves(lab):
     hostler = lab.hostler(models={"m": variant})
     assert "Paris" in text_of(hostler.chat(messages=QUESTION, temperature=0, max_tokens=12))
     hostler.http.post("/hostler/unload", json={"model": "m"})
-    (notice,) = (line for line in hostler.log.splitlines() if "WARNING" in line)
+    (notice,) = (line for line in hostler.whole_log().splitlines() if "WARNING" in line)
     assert "without --slot-save-path, conversations are not saved" in notice

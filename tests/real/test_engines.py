@@ -130,8 +130,9 @@ def test_a_repo_is_downloaded_and_the_printed_curl_line_gets_an_answer(lab):
     real.need("mlx-lm")
     real.model(real.MLX)  # shows that the hub can be reached
     hostler = lab.hostler("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert re.search(r"model\.safetensors: +100%", hostler.log)
-    curl = shlex.split(re.search(r"curl .*", hostler.log)[0])
+    log = hostler.logs("curl ")
+    assert re.search(r"model\.safetensors: +100%", log)
+    curl = shlex.split(re.search(r"curl .*", log)[0])
     reply = json.loads(subprocess.run([*curl, "--noproxy", "*"], capture_output=True, check=True).stdout)
     assert reply["model"] == "smollm2-135m-instruct"
     assert reply["choices"][0]["message"]["content"]

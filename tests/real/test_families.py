@@ -100,8 +100,9 @@ class Served:
         return [worker for worker in self.hostler.workers("ready") if worker["model"] == self.name]
 
     def was_resumed(self):
-        """Whether Hostler has logged a request for this family that was resumed."""
-        return re.search(rf" model={re.escape(self.name)} .* resumes=1 ", self.hostler.log)
+        """Whether Hostler has a record of a request for this family that was resumed."""
+        records = self.hostler.requests(model=self.name)
+        return any(sum(attempt["resumes"] for attempt in record["attempts"]) == 1 for record in records)
 
     def unload(self):
         assert self.hostler.http.post("/hostler/unload", json={"model": self.name}).status_code == 200

@@ -114,7 +114,7 @@ def test_a_worker_that_freezes_before_a_restore_is_replaced_and_the_saved_cache_
     os.kill(hostler.ready()[0]["pid"], signal.SIGSTOP)
     assert hostler.chat(**fields).json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 450
     assert hostler.metric("worker_exits_total", reason="hung") == 1
-    assert hostler.log.count("could not restore") == 1
+    assert hostler.whole_log().count("could not restore") == 1
 
 
 def test_a_long_call_that_llama_server_writes_in_silence_is_no_hang(lab):

@@ -71,5 +71,5 @@ def test_without_an_engine_it_fronts_servers_and_says_how_to_get_one(lab, wheel)
     lab.env["PATH"] = str(tools / "bin")
     hostler = lab.hostler(servers={"box": server.url}, models={"local": real.model(real.Q8)})
     assert text_of(hostler.chat("remote")) == "one two three"
-    for words in (hostler.chat("local").json()["error"]["message"], hostler.log, lab.command("doctor").stdout):
+    for words in (hostler.chat("local").json()["error"]["message"], hostler.whole_log(), lab.command("doctor").stdout):
         assert "install -c conda-forge llama.cpp" in words or "brew install llama.cpp" in words

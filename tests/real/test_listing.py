@@ -79,7 +79,7 @@ def test_awq_weights_beside_a_damaged_generation_config_are_served(lab):
     (folder / "generation_config.json").write_bytes(b"\xff is not even text")
     hostler = lab.hostler(discover=[str(folder.parent)], defaults={"context": 512})
     assert len(text_of(hostler.chat("tiny-awq:awq", **GREEDY))) == 6
-    assert "generation_config.json is not valid JSON" in hostler.log
+    hostler.logs("generation_config.json is not valid JSON")
 
 
 def test_the_newest_tensor_types_are_served(lab):
@@ -99,7 +99,7 @@ def test_a_model_starts_without_another_models_projector(lab):
     files.gguf(lab.folder / "mmproj-F16.gguf", "clip", {"mm.0.weight": ("F16", 32, 96)}, vision__projection_dim=96)
     hostler = lab.hostler(models={"m": {"source": str(path), "context": 512}})
     assert text_of(hostler.chat("m", **GREEDY))
-    assert "another model's projector" in hostler.log
+    hostler.logs("another model's projector")
 
 
 @pytest.mark.parametrize("engine", ["llama-server", "llama-cpp-python"])

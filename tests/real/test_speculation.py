@@ -76,7 +76,7 @@ def test_a_reply_is_the_same_when_drafted_restored_and_resumed(lab, family, engi
                     os.kill(worker["pid"], signal.SIGKILL)
                 text += piece
     assert text == text_of(ask(hostler, "plain", max_tokens=8 * tokens))
-    assert " resumes=1 " in hostler.log
+    hostler.logs(" resumes=1 ")
 
 
 def test_many_slots_draft_at_once_in_a_pool_that_they_fill(lab):

@@ -167,7 +167,7 @@ def assert_all_are_answered(hostler, titles):
 def test_hostler_probes_a_worker_that_it_starts_and_the_model_answers(lab, name, engine, titles):
     hostler = lab.hostler(models={"m": templates.parrot_with(name, engine)})
     assert_all_are_answered(hostler, titles)
-    assert hostler.log.count("for its chat template, Hostler rewrites") == 1
+    assert hostler.whole_log().count("for its chat template, Hostler rewrites") == 1
 
 
 def test_an_attached_llama_server_is_probed_and_again_when_it_comes_back_with_another_template(lab):

@@ -207,8 +207,9 @@ def test_speech_that_breaks_off_cannot_pass_for_whole(hostler, worker):
         with pytest.raises(httpx.RemoteProtocolError, match="incomplete"):
             next(pieces)
     assert (len(worker.seen("request")), last_record(hostler)["error"]) == (before + 1, "worker_failed")
-    assert speak(hostler).status_code == 200
-    assert "ASGI" not in hostler.log
+    later = speak(hostler)
+    assert later.status_code == 200
+    assert "ASGI" not in hostler.logs(later.headers["x-request-id"])
 
 
 @pytest.mark.parametrize("how", ["close", "end", "error"])

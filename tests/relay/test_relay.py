@@ -50,8 +50,8 @@ def test_a_wish_not_to_be_saved_is_passed_on_for_an_attached_hostler(lab):
 def test_an_odd_model_name_stays_text_in_headers_and_logs(hostler):
     reply = hostler.chat("caf\u00e9 \u6a21\r\n")
     assert reply.headers["x-hostler-worker"] == "caf%C3%A9%20%E6%A8%A1%0D%0A-other-0"
-    wait_until(lambda: reply.headers["x-request-id"] in hostler.log)
-    assert not any(line.startswith("-other") for line in hostler.log.splitlines())
+    log = hostler.logs(reply.headers["x-request-id"])
+    assert not any(line.startswith("-other") for line in log.splitlines())
 
 
 def test_unknown_fields_pass_through_and_the_clients_key_does_not(hostler, worker):
@@ -206,7 +206,7 @@ def test_a_workers_error_keeps_its_words_in_openais_shape(hostler, status, body,
     reply = hostler.chat(stream=True, script={"status": status, "body": body})
     assert (reply.status_code, reply.json()["error"]["code"]) == expected
     assert "no such role" in reply.json()["error"]["message"]
-    assert "no such role" not in hostler.log
+    assert "no such role" not in hostler.logs(reply.headers["x-request-id"])
 
 
 def parts(part):

@@ -139,21 +139,31 @@ class Hostler:
             command = [*lab.program, "serve", "--config", self.config, *arguments]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=lab.env | (env or {}), cwd=folder)
         lab.stack.callback(self._close, lab.echo)
-        wait_until(lambda: "Models:" in self.log or self.process.poll() is not None, 120)
-        assert self.process.poll() is None, self.log
-        self.url = re.search(r"listening on (\S+)/v1", self.log)[1]
+        wait_until(lambda: "Models:" in self.log_so_far() or self.process.poll() is not None, 120)
+        assert self.process.poll() is None, self.log_so_far()
+        self.url = re.search(r"listening on (\S+)/v1", self.log_so_far())[1]
         key = {"authorization": f"Bearer {config['api_keys'][0]}"} if "api_keys" in config else {}
         self.http = lab.stack.enter_context(client(base_url=self.url, headers=key))
 
     def _close(self, echo):
-        stop(self.process)
+        log = self.whole_log()
         if echo:
-            print(self.log)
-        assert not has_own_traceback(self.log), "Hostler logged a traceback"
+            print(log)
+        assert not has_own_traceback(log), "Hostler logged a traceback"
 
-    @property
-    def log(self):
+    def log_so_far(self):
+        """A thread writes the log, so it lags behind the replies. Read this only in a condition that is waited for."""
         return self._log.read_text()
+
+    def logs(self, text):
+        """Waits until the log has this text, and returns the log up to then."""
+        wait_until(lambda: text in self.log_so_far())
+        return self.log_so_far()
+
+    def whole_log(self):
+        """Stops Hostler, and returns all that it logged. Only this shows that a line is absent, or comes once."""
+        stop(self.process)
+        return self.log_so_far()
 
     def chat(self, model="m", **fields):
         return self.http.post("/v1/chat/completions", json={"model": model, "messages": HELLO, **fields})
@@ -164,10 +174,10 @@ class Hostler:
 
     def reconfigure(self, **config):
         """Rewrites the config, and waits until Hostler has reloaded or refused it."""
-        reloads = self.log.count("the config was")
+        reloads = self.log_so_far().count("the config was")
         self.config.write_text(config_text(**config))
         self.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: self.log.count("the config was") > reloads)
+        wait_until(lambda: self.log_so_far().count("the config was") > reloads)
 
     def status(self):
         return self.http.get("/hostler/status").json()

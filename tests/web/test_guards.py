@@ -85,7 +85,7 @@ def test_keys_reach_no_worker_server_log_status_or_metric(lab):
     hostler = lab.hostler(api_keys=["sesame"], models={"m": worker.variant()}, servers=servers, env=env)
     hostler.http.headers["x-api-key"] = "sesame"
     assert [hostler.chat(name).status_code for name in ("m", "far")] == [200, 200]
-    shown = hostler.log + hostler.http.get("/metrics").text + str(hostler.status())
+    shown = hostler.http.get("/metrics").text + str(hostler.status()) + hostler.whole_log()
     assert not re.search("sesame|its-own", shown + (worker.folder / "events.jsonl").read_text())
     assert "sesame" not in (server.folder / "events.jsonl").read_text()
 
@@ -103,7 +103,7 @@ def test_a_mistyped_key_is_not_quoted(lab, text):
 def test_a_key_in_a_workers_last_output_is_not_quoted(lab):
     hostler = lab.hostler(api_keys=["sesame"], models={"m": lab.scripted(fail_at_start="bad --key=sesame").variant()})
     assert "bad --key=[key]" in hostler.chat().text
-    assert "sesame" not in hostler.log
+    assert "sesame" not in hostler.whole_log()
 
 
 def test_no_route_loads_a_path(lab):

@@ -98,16 +98,17 @@ def test_records_and_metrics_have_the_name_and_each_key_sees_only_its_own(hostle
     assert chat(guest, f"gpt-{SECRETS[3]}").is_success
     before += 3
     chat(as_key("indexer"), "embed-small")
-    hostler.chat("private")
+    latest = hostler.chat("private")
     assert hostler.metric("generation_tokens_total", key="guest") == before + 3
     last = [(each["key"], each["priority"]) for each in hostler.requests()[-2:]]
     assert last == [("indexer", "background"), ("", "interactive")]
     for query in ({}, {"limit": 99}, {"search": "private"}):
         assert {each["key"] for each in guest.get("/hostler/requests", params=query).json()["requests"]} == {"guest"}
     assert guest.get("/hostler/requests?key=indexer").status_code == 403
-    everything = hostler.log + hostler.http.get("/metrics").text + json.dumps(hostler.requests(limit=999))
-    assert "key=guest" in hostler.log
-    assert [secret for secret in SECRETS if secret in everything] == []
+    served = hostler.http.get("/metrics").text + json.dumps(hostler.requests(limit=999))
+    log = hostler.logs(latest.headers["x-request-id"])
+    assert "key=guest" in log
+    assert [secret for secret in SECRETS if secret in served + log] == []
 
 
 def test_refusals_are_counted_and_cannot_flood_the_log_or_the_labels(lab):
@@ -119,8 +120,9 @@ def test_refusals_are_counted_and_cannot_flood_the_log_or_the_labels(lab):
             http.post("/v1/completions", json={"model": "private", "prompt": "x"}, headers={"x-api-key": SECRETS[1]})
     counts = {(s.labels["reason"], s.labels["key"]): s.value for s in hostler.samples() if "refusals" in s.name}
     assert counts == {("invalid_api_key", ""): 30, ("host_not_allowed", ""): 30, ("not_allowed", "indexer"): 30}
-    wait_until(lambda: "with the key indexer" in hostler.log)
-    assert (hostler.log.count("refused a request from 127.0.0.1"), hostler.log.count("request id=")) == (3, 0)
+    log = hostler.whole_log()
+    assert "with the key indexer" in log
+    assert (log.count("refused a request from 127.0.0.1"), log.count("request id=")) == (3, 0)
 
 
 def test_commands_use_the_first_key_that_may_administer(lab):

@@ -47,7 +47,7 @@ def test_a_bad_file_is_reported_and_the_old_config_stays(lab, text, said):
     hostler = lab.hostler(**config)
     hostler.config.unlink() if text is None else hostler.config.write_text(text)
     assert said in wait_until(lambda: hostler.status()["config_problem"])
-    assert said in hostler.log
+    hostler.logs(said)
     assert hostler.chat().status_code == 200
     assert hostler.http.get("/v1/models", headers={"authorization": ""}).status_code == 401
     hostler.reconfigure(**config)
@@ -116,12 +116,12 @@ def test_servers_and_keys_change(lab):
 def test_a_new_address_waits_for_a_restart(lab):
     hostler = lab.hostler()
     hostler.reconfigure(listen="127.0.0.1:1")
-    assert "listen: takes effect only after a restart" in hostler.log
+    hostler.logs("listen: takes effect only after a restart")
 
 
 def test_sighup_without_a_file_change_is_harmless(lab):
     hostler = lab.serving(lab.scripted(), preload=True)
     before = hostler.ready()
     hostler.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: "the config was reloaded" in hostler.log)
+    hostler.logs("the config was reloaded")
     assert hostler.workers() == before

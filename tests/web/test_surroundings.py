@@ -85,7 +85,7 @@ def test_workers_and_servers_keep_their_standing_while_descriptors_run_out(lab):
         assert hostler.workers() == before
     assert [text_of(hostler.chat(model)) for model in ("m", "far")] == [WHOLE, WHOLE]
     assert len(worker.seen("start")) == 1
-    wait_until(lambda: "the config was reloaded" in hostler.log)
+    hostler.logs("the config was reloaded")
 
 
 @on_linux
@@ -152,9 +152,9 @@ def test_each_way_that_a_worker_ends_is_counted_and_logged_as_what_it_was(lab, l
     hostler.reconfigure(models={"m": sized}, memory="1GiB")
     ended("other", "reconfigured")
     hostler.chat()
-    stop(hostler.process)
+    log = hostler.whole_log()
     for reason in ("idle", "evicted", "crashed", "hung", "unloaded", "unhealthy", "reconfigured", "shutdown"):
-        assert f"({reason})\n" in hostler.log
+        assert f"({reason})\n" in log
 
 
 def test_a_worker_that_is_killed_while_it_loads_gets_one_more_try(lab, later):
@@ -202,7 +202,7 @@ def test_a_misplaced_key_is_in_neither_the_log_nor_the_status(lab, mistake):
     hostler = lab.hostler(api_keys=["in-use-hunter2"], env={"BOX_TOKEN": "my hunter2"})
     hostler.config.write_text(f"{hostler.config.read_text()}{mistake}\n")
     hostler.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: "was not reloaded" in hostler.log)
+    hostler.logs("was not reloaded")
     problem = hostler.status()["config_problem"]
     assert f"{hostler.config}:" in problem
-    assert "hunter2" not in (hostler.log + problem).lower()
+    assert "hunter2" not in (hostler.whole_log() + problem).lower()
