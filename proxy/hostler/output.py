@@ -70,11 +70,13 @@ class Output:
             self._wakeup.wait(0 if self._is_closing else None)
             self._wakeup.clear()
             taken = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            # A full file is rotated before the write, so that the latest lines are always in the current one.
+            with suppress(OSError):
+                self._rotate_file()
             for descriptor, entries in groupby(taken, itemgetter(0)):
                 self._write_lines(descriptor, [text for _, text in entries])
             with suppress(OSError):
                 self._report_drops()
-                self._rotate_file()
 
     def _write_lines(self, descriptor: int, lines: list[str]) -> None:
         try:
