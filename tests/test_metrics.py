@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support.harness import wait_until
+from support.harness import TIMED_GAP, wait_until
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def hostler(lab):
 
 def test_a_request_is_measured_whether_it_streams_or_not(hostler):
     for stream in (False, True):
-        hostler.chat(stream=stream, script={"gap": 0.02})
+        hostler.chat(stream=stream, script={"gap": TIMED_GAP})
     labels = {"model": "m", "format": "mlx"}
     expected = {
         "prompt_tokens_total": 14,
@@ -52,7 +52,7 @@ def test_no_client_can_multiply_the_labels(hostler):
 
 def test_the_log_has_one_line_a_request_and_no_prompt(hostler):
     messages = [{"role": "user", "content": "my secret plan"}]
-    body = {"model": "x-alias", "messages": messages, "script": {"gap": 0.02}}
+    body = {"model": "x-alias", "messages": messages, "script": {"gap": TIMED_GAP}}
     hostler.http.post("/v1/chat/completions", json=body, headers={"x-request-id": "mine-1", "authorization": "secret"})
     (line,) = wait_until(lambda: re.findall(r"request id=.*", hostler.log_so_far()))
     pattern = r"request id=mine-1 model=m worker=m-mlx-0 prompt_tokens=7 cached_tokens=2 output_tokens=3 "

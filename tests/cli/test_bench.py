@@ -11,7 +11,7 @@ QUICK = ("--concurrency", "1,2", "--rounds", 1, "--output-tokens", 10)
 
 @pytest.fixture
 def models(lab):
-    slow, fast = (lab.scripted(words=["a"] * 10, gap=gap) for gap in (0.05, 0.005))
+    slow, fast = (lab.scripted(words=["a"] * 10, gap=gap) for gap in (0.1, 0.01))
     variants = [slow.variant(format="gguf", parallel=1), fast.variant(format="mlx")]
     lab.workers = slow, fast
     return {"m": {"prefer": "fastest", "variants": variants}}

@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from support.harness import HOSTLER, alive, config_text, free_port, wait_until
+from support.harness import HOSTLER, TIMED_GAP, alive, config_text, free_port, wait_until
 from support.terminal import CTRL_C, CTRL_D, LEFT, UP, Terminal
 
 PROMPT = ">>> "
@@ -61,7 +61,7 @@ def opened(lab, *arguments, **options):
 
 
 def test_a_prompt_and_piped_input_are_one_message(lab, worker, url):
-    worker.follow(gap=0.02)
+    worker.follow(gap=TIMED_GAP)
     status, answer, rest = piped(lab, "m", "--url", url, "Sum", "up:", data=b"  caf\xc3\xa9 \xff\n")
     assert (status, answer) == (0, "one two three\n")
     assert last_messages(worker) == [("user", "Sum up:\n\n  café \ufffd")]

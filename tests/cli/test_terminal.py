@@ -8,17 +8,17 @@ import pytest
 from hostler_backends.engines import ENGINES, installation
 from hostler_backends.machine import Gpu
 from support import files
-from support.harness import HOSTLER, config_text, free_port, stop, wait_until
+from support.harness import HOSTLER, TIMED_GAP, config_text, free_port, stop, wait_until
 
 
 def test_status_says_where_a_requests_time_went_and_why_it_went_there(lab):
-    hostler = lab.serving(lab.scripted(gap=0.02))
+    hostler = lab.serving(lab.scripted(gap=TIMED_GAP))
     hostler.chat(script={"silence": 0.1})
     (request,) = hostler.http.get("/hostler/requests").json()["requests"]
     seconds = request["seconds"]
     assert seconds["load"] > 0
     assert seconds["prefill"] >= 0.1
-    assert seconds["decode"] >= 0.03
+    assert seconds["decode"] >= TIMED_GAP
     assert request["ttft_seconds"] == pytest.approx(seconds["queue"] + seconds["load"] + seconds["prefill"])
     shown = lab.command("status", "--url", hostler.url).stdout
     assert "the only worker for this request" in shown

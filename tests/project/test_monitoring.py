@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import real
-from support.harness import client, free_port, listening, stop, wait_until
+from support.harness import TIMED_GAP, client, free_port, listening, stop, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ def test_the_config_is_valid_and_each_alert_fires_when_it_should():
 
 
 def test_every_panel_has_data_under_traffic(lab):
-    variants = [lab.scripted(gap=0.005).variant(format=kind) for kind in ("mlx", "gguf")]
+    variants = [lab.scripted(gap=TIMED_GAP).variant(format=kind) for kind in ("mlx", "gguf")]
     hostler = lab.hostler(models={"m": {"variants": variants}})
     port = free_port()
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.harness import HELLO, client, text_of, wait_until
+from support.harness import HELLO, TIMED_GAP, client, text_of, wait_until
 
 # Each route that reaches a worker has a request body, and its value of the `api` label.
 RELAYED_ROUTES = {
@@ -47,7 +47,7 @@ METRICS = {
 
 @pytest.fixture(scope="module")
 def hostler(shared_lab):
-    variant = shared_lab.scripted(gap=0.002).variant(format="gguf", continues=True)
+    variant = shared_lab.scripted().variant(format="gguf", continues=True)
     return shared_lab.hostler(api_keys=["sesame"], models={"m": variant, "missing": "./absent.gguf"})
 
 
@@ -59,7 +59,7 @@ def chat_with_id(hostler, request_id, model="m", **fields):
 def logged_fields(hostler, request_id):
     """The NAME=value fields of a request's line in the log."""
     pattern = rf"^\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d INFO request (id={request_id} .*)$"
-    line = wait_until(lambda: re.search(pattern, hostler.log_so_far(), re.MULTILINE), 5)[1]
+    line = wait_until(lambda: re.search(pattern, hostler.log_so_far(), re.MULTILINE))[1]
     return dict(field.split("=", 1) for field in line.split())
 
 
@@ -142,7 +142,7 @@ def test_a_clients_request_id_is_kept(hostler, request_id):
 
 
 def test_the_log_line_of_a_served_request(hostler):
-    reply = chat_with_id(hostler, "served")
+    reply = chat_with_id(hostler, "served", script={"gap": TIMED_GAP})
     fields = logged_fields(hostler, "served")
     assert fields["model"] == "m"
     assert fields["worker"] == reply.headers["x-hostler-worker"]
@@ -176,13 +176,13 @@ def test_a_failed_request_in_the_log_and_the_metrics(hostler, outcome, model, sc
 def test_a_request_whose_client_left_is_counted_as_cancelled(hostler):
     with hostler.stream(script={"gate": "never opened", "gate_after": 1}) as reply:
         assert reply.status_code == 200
-    assert wait_until(lambda: hostler.metric("requests_total", outcome="cancelled"), 5) == 1
+    assert wait_until(lambda: hostler.metric("requests_total", outcome="cancelled")) == 1
 
 
 @pytest.mark.parametrize("name", METRICS)
 def test_a_metric_with_its_type_and_labels(hostler, name):
     kind, labels = METRICS[name]
-    hostler.chat()
+    hostler.chat(script={"gap": TIMED_GAP if name == "hostler_output_tokens_per_second" else 0})
     families = {family.name: family for family in text_string_to_metric_families(hostler.http.get("/metrics").text)}
     assert families[name].type == kind
     assert labels <= families[name].samples[0].labels.keys()

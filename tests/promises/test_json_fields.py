@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from support import files
-from support.harness import HELLO
+from support.harness import HELLO, TIMED_GAP
 
 RELEASED = yaml.safe_load((Path(__file__).with_name("released") / "fields.yaml").read_text())
 
@@ -48,7 +48,7 @@ def collect_documents(lab):
     engine.chmod(0o755)
     lab.env["PATH"] = f"{lab.folder}:{lab.env['PATH']}"
 
-    command = lab.scripted(gap=0.002).variant(format="gguf", context=512, memory="1MiB", aliases=["other"])
+    command = lab.scripted(gap=TIMED_GAP).variant(format="gguf", context=512, memory="1MiB", aliases=["other"])
     hostler = lab.hostler(
         discover=[str(lab.folder / "found")],
         models={"m": command, "file": {"source": str(model_file), "aliases": ["same"]}},

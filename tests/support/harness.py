@@ -21,6 +21,10 @@ from prometheus_client.parser import text_string_to_metric_families
 HOSTLER = [sys.executable, "-m", "hostler"]
 HELLO = [{"role": "user", "content": "Hello"}]
 
+# The `gap` for a reply whose speed a test reads. A busy machine can leave Hostler unscheduled for tens of
+# milliseconds, and tokens that it then reads together have no speed.
+TIMED_GAP = 0.2
+
 # The log entry for a failed start. Only its first line is at the margin, and the rest quote the worker.
 _FAILED_START = re.compile(r"^\S.* can't start: .* Its last output:\n(?:  .*\n?)*", re.MULTILINE)
 

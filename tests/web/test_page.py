@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import new_page
-from support.harness import text_of, wait_until
+from support.harness import TIMED_GAP, text_of, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def send(page, text="Hello"):
 
 def test_models_are_loaded_compared_and_unloaded_by_keyboard_and_all_text_stays_text(lab, page):
     variants = [
-        lab.scripted(words=[MARKUP, f" from {kind}"], says=MARKUP, gap=0.01).variant(format=kind, memory="1GiB")
+        lab.scripted(words=[MARKUP, f" from {kind}"], says=MARKUP, gap=TIMED_GAP).variant(format=kind, memory="1GiB")
         for kind in ("mlx", "gguf")
     ]
     hostler = lab.hostler(memory="4GiB", models={MARKUP: {"variants": variants}})
