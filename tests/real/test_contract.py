@@ -12,10 +12,12 @@ import pytest
 from hostler_backends.engines.engine import SAMPLING
 from support import real, sdks
 from support.harness import events_of, text_of, wait_until
+from support.parrot import take
 from support.real import END_OF_REPLY, QUESTION, QUESTION_TOKENS
 
 pytestmark = pytest.mark.engines
 
+ENGINES = [*real.CHAT_ENGINES, *real.OTHER_BUILDS]
 CONTEXT = 256  # llama-server has no smaller one
 COUNTING = "1, 2, 3, 4,"
 STRAY_BYTE = "122"  # 0xAC, which can't begin a character
@@ -24,7 +26,7 @@ CLOSING_BRACE = "109"
 TOO_HARD = {"type": "string", "pattern": r"^\d+(?=x)$"}  # no engine has lookaheads
 
 
-@pytest.fixture(scope="module", params=[*real.CHAT_ENGINES, *real.OTHER_BUILDS])
+@pytest.fixture(scope="module", params=ENGINES)
 def hostler(request, shared_lab):
     hostler = shared_lab.hostler(models={"m": real.chat_variant(request.param, context=CONTEXT, preload=True)})
     hostler.engine = request.param
@@ -120,13 +122,17 @@ def test_output_that_is_not_utf8_does_not_cost_the_worker(hostler):
     assert [worker["pid"] for worker in hostler.workers("ready")] == [before["pid"]]
 
 
-@pytest.mark.parametrize("limit", [{}, {"max_tokens": 10**12}], ids=["omitted", "too large"])
-def test_without_a_usable_limit_a_reply_fills_the_context(hostler, limit):
-    prompt = "word" + " word" * (CONTEXT - 21)
-    choice, usage = complete(hostler, prompt, temperature=0, logit_bias={END_OF_REPLY: -100}, **limit)
-    assert choice["finish_reason"] == "length"
-    assert usage["total_tokens"] == CONTEXT
-    assert usage["completion_tokens"] == 20  # more than the 16 of OpenAI's completions
+@pytest.mark.parametrize("engine", ENGINES)
+def test_without_a_usable_limit_a_reply_fills_the_context(lab, engine):
+    # MLX on a CPU needs most of a minute to read such a prompt with SmolLM2. The parrot has a token for each letter.
+    hostler = lab.hostler(models={"m": real.parrot_variant(engine, context=CONTEXT)})
+    for limit in ({}, {"max_tokens": 10**12}):
+        choice, usage = complete(
+            hostler, "x" * (CONTEXT - 20), temperature=0, logit_bias=take("count forever"), **limit
+        )
+        assert choice["finish_reason"] == "length"
+        assert usage["total_tokens"] == CONTEXT
+        assert usage["completion_tokens"] == 20  # more than the 16 of OpenAI's completions
 
 
 def test_null_means_not_set(hostler):

@@ -117,6 +117,8 @@ def load_miniature(hostler, name, engine):
 
 def parrot_variant(engine, **settings):
     """A config's variant that runs the parrot on an engine."""
+    if engine in OTHER_BUILDS:
+        return parrot_variant("llama-server", env=older_llama_server(engine), **settings)
     return {"engine": need(engine), "source": model(PARROT_MLX if engine == "mlx-lm" else PARROT_GGUF), **settings}
 
 
