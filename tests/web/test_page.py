@@ -21,7 +21,10 @@ def page():
 
 
 def go_to(page, view):
-    page.get_by_role("link", name=view).click()
+    link = page.get_by_role("link", name=view)
+    link.click()
+    # The view opens in a later event than the click.
+    expect(link).to_have_attribute("aria-current", "page")
 
 
 def send(page, text="Hello"):
