@@ -24,7 +24,8 @@ def test_each_variant_is_measured_and_the_fastest_is_then_preferred(lab, models)
     assert gguf["asked_as"] == "m:gguf"
     assert mlx["asked_as"] == "m:mlx"
     assert mlx["load_seconds"] > 0
-    assert gguf["levels"][0]["decode_tokens_per_second"] < 25 < mlx["levels"][0]["decode_tokens_per_second"]
+    assert gguf["levels"][0]["decode_tokens_per_second"] < 12.5
+    assert mlx["levels"][0]["decode_tokens_per_second"] > 25
     assert [level["one_after_another"] for level in (*gguf["levels"], *mlx["levels"])] == [False, True, False, False]
     prompts = [request["body"]["messages"][0]["content"][:100] for request in lab.workers[1].seen("request")]
     assert len(set(prompts)) == len(prompts) == 4

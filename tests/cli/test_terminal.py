@@ -18,7 +18,7 @@ def test_status_says_where_a_requests_time_went_and_why_it_went_there(lab):
     seconds = request["seconds"]
     assert seconds["load"] > 0
     assert seconds["prefill"] >= 0.1
-    assert seconds["decode"] >= TIMED_GAP
+    assert seconds["decode"] >= 1.5 * TIMED_GAP  # Three tokens have two gaps between them.
     assert request["ttft_seconds"] == pytest.approx(seconds["queue"] + seconds["load"] + seconds["prefill"])
     shown = lab.command("status", "--url", hostler.url).stdout
     assert "the only worker for this request" in shown

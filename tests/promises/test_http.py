@@ -59,7 +59,7 @@ def chat_with_id(hostler, request_id, model="m", **fields):
 def logged_fields(hostler, request_id):
     """The NAME=value fields of a request's line in the log."""
     pattern = rf"^\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d INFO request (id={request_id} .*)$"
-    line = wait_until(lambda: re.search(pattern, hostler.log_so_far(), re.MULTILINE))[1]
+    line = wait_until(lambda: re.search(pattern, hostler.log_so_far(), re.MULTILINE), 5)[1]
     return dict(field.split("=", 1) for field in line.split())
 
 
@@ -176,7 +176,7 @@ def test_a_failed_request_in_the_log_and_the_metrics(hostler, outcome, model, sc
 def test_a_request_whose_client_left_is_counted_as_cancelled(hostler):
     with hostler.stream(script={"gate": "never opened", "gate_after": 1}) as reply:
         assert reply.status_code == 200
-    assert wait_until(lambda: hostler.metric("requests_total", outcome="cancelled")) == 1
+    assert wait_until(lambda: hostler.metric("requests_total", outcome="cancelled"), 5) == 1
 
 
 @pytest.mark.parametrize("name", METRICS)

@@ -103,7 +103,6 @@ def test_a_model_split_by_rpc_survives_its_node(lab, network):
     careless = variant | {"args": ["--rpc", "10.77.0.2:50052"]}
     variant["args"] = [*variant["args"], "--rpc", "10.77.0.2:50052", "--device", "RPC0"]
     hostler = lab.hostler(models={"m": variant, "careless": careless})
-    assert hostler.logs("name the devices after `--rpc`").count("name the devices") == 1
     unbroken = summary(events_of(hostler.chat(stream=True, **COUNTING))[:-1])
     assert len(wire.seen) > 10**6
     _, events = stream_with_fault(hostler, replace_node, **COUNTING)
@@ -120,3 +119,4 @@ def test_a_model_split_by_rpc_survives_its_node(lab, network):
     start_node()
     wait_until(lambda: hostler.chat().is_success)
     assert text_of(hostler.chat()) == parrot.ANSWER
+    assert hostler.whole_log().count("name the devices after `--rpc`") == 1
