@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from support.harness import TIMED_GAP, wait_until
+from support.harness import TIMED_GAP
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_the_log_has_one_line_a_request_and_no_prompt(hostler):
     messages = [{"role": "user", "content": "my secret plan"}]
     body = {"model": "x-alias", "messages": messages, "script": {"gap": TIMED_GAP}}
     hostler.http.post("/v1/chat/completions", json=body, headers={"x-request-id": "mine-1", "authorization": "secret"})
-    (line,) = wait_until(lambda: re.findall(r"request id=.*", hostler.log_so_far()))
+    (line,) = re.findall(r"request id=.*", hostler.logs("request id="))
     pattern = r"request id=mine-1 model=m worker=m-mlx-0 prompt_tokens=7 cached_tokens=2 output_tokens=3 "
     assert re.fullmatch(pattern + r"ttft=[\d.]+s tokens/s=[\d.]+ time=[\d.]+s outcome=ok", line)
     assert "secret" not in hostler.whole_log()

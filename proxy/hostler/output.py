@@ -70,7 +70,7 @@ class Output:
             self._wakeup.wait(0 if self._is_closing else None)
             self._wakeup.clear()
             taken = [self._waiting.popleft() for _ in range(len(self._waiting))]
-            # A full file is rotated before the write, so that the latest lines are always in the current one.
+            # A full file is rotated before the write, so that these lines are not moved to the old one.
             with suppress(OSError):
                 self._rotate_file()
             for descriptor, entries in groupby(taken, itemgetter(0)):

@@ -179,10 +179,15 @@ def test_a_request_whose_client_left_is_counted_as_cancelled(hostler):
     assert wait_until(lambda: hostler.metric("requests_total", outcome="cancelled"), 5) == 1
 
 
+@pytest.fixture(scope="module")
+def families(hostler):
+    """The metrics by name, after a reply that has a speed."""
+    hostler.chat(script={"gap": TIMED_GAP})
+    return {family.name: family for family in text_string_to_metric_families(hostler.http.get("/metrics").text)}
+
+
 @pytest.mark.parametrize("name", METRICS)
-def test_a_metric_with_its_type_and_labels(hostler, name):
+def test_a_metric_with_its_type_and_labels(families, name):
     kind, labels = METRICS[name]
-    hostler.chat(script={"gap": TIMED_GAP if name == "hostler_output_tokens_per_second" else 0})
-    families = {family.name: family for family in text_string_to_metric_families(hostler.http.get("/metrics").text)}
     assert families[name].type == kind
     assert labels <= families[name].samples[0].labels.keys()

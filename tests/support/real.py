@@ -115,11 +115,16 @@ def load_miniature(hostler, name, engine):
     assert response.status_code == 200, response.text
 
 
+def _engine_settings(engine):
+    """The keys of a config's variant that choose an engine, or an older build of llama-server."""
+    if engine in OTHER_BUILDS:
+        return {"env": older_llama_server(engine), "engine": need("llama-server")}
+    return {"engine": need(engine)}
+
+
 def parrot_variant(engine, **settings):
     """A config's variant that runs the parrot on an engine."""
-    if engine in OTHER_BUILDS:
-        return parrot_variant("llama-server", env=older_llama_server(engine), **settings)
-    return {"engine": need(engine), "source": model(PARROT_MLX if engine == "mlx-lm" else PARROT_GGUF), **settings}
+    return {**_engine_settings(engine), "source": model(PARROT_MLX if engine == "mlx-lm" else PARROT_GGUF), **settings}
 
 
 def miniature(family, engine, kind="miniatures"):
@@ -168,6 +173,4 @@ def older_llama_server(build=OLDER):
 
 def chat_variant(engine, **settings):
     """A config's variant that runs SmolLM2 on an engine."""
-    if engine in OTHER_BUILDS:
-        return chat_variant("llama-server", env=older_llama_server(engine), **settings)
-    return {"engine": need(engine), "source": model(MLX if engine == "mlx-lm" else Q8), **settings}
+    return {**_engine_settings(engine), "source": model(MLX if engine == "mlx-lm" else Q8), **settings}
